@@ -1,0 +1,89 @@
+import platform
+import signal
+from urllib.parse import urlencode
+
+from tests.servers.base import PASSWORD, USER, DatabaseServer
+from tests.servers.certificates import make_certificates
+from tests.servers.hosts import Container, Process
+from tests.servers.programs import conda, find
+
+
+def mongod():
+    """The command that starts MongoDB. conda-forge has no build for Linux on Arm, so that emulates."""
+    if (platform.system(), platform.machine()) != ("Linux", "aarch64"):
+        return [conda("mongodb-8.0", "mongodb=8.0") / "bin/mongod"]
+    qemu = find("qemu-x86_64", "qemu-user")
+    packages = ["--platform", "linux-64", "mongodb=8.0", "sysroot_linux-64=2.28"]
+    folder = conda("mongodb-8.0-emulated", *packages, CONDA_OVERRIDE_GLIBC="2.28")
+    return [qemu, "-cpu", "max", "-L", folder / "x86_64-conda-linux-gnu/sysroot", folder / "bin/mongod"]
+
+
+class MongoDB(DatabaseServer):
+    """`url` holds whatever `auth`, `tls` and `replica_set` need.
+
+    Fail points are on. One acts on the whole server, so a test that sets it starts its own.
+    """
+
+    variable = "TOKENBUS_TEST_MONGO"
+    user, password = USER, PASSWORD
+
+    def __init__(self, *, auth=False, tls=False, replica_set=False, test_commands=True):
+        super().__init__()
+        self.auth, self.replica_set = auth, replica_set
+        self.flags = ["--port", self.port, "--wiredTigerCacheSizeGB", "2", "--quiet"]
+        self.flags += ["--setParameter", f"enableTestCommands={int(test_commands)}"]
+        self.flags += ["--setParameter", "diagnosticDataCollectionEnabled=false"]
+        options = {}
+        if auth and replica_set:
+            raise ValueError("a replica set with logins needs a key file, which is not set up here")
+        if auth:
+            self.flags.append("--auth")
+            options["authSource"] = "admin"
+        if tls:
+            self.ca_file, pem = make_certificates(self.folder)
+            self.flags += ["--tlsMode=requireTLS", "--tlsAllowConnectionsWithoutCertificates"]
+            self.flags += ["--tlsCertificateKeyFile", pem, "--tlsCAFile", self.ca_file]
+            options |= {"tls": "true", "tlsCAFile": self.ca_file}
+        if replica_set:
+            self.flags.append("--replSet=tokenbus")
+            options["replicaSet"] = "tokenbus"
+        login = f"{USER}:{PASSWORD}@" if auth else ""
+        self.url = f"mongodb://{login}127.0.0.1:{self.port}/?{urlencode(options)}".removesuffix("?")
+
+    def process(self):
+        (self.folder / "data").mkdir()
+        local = ["--dbpath", "data", "--bind_ip", "127.0.0.1", "--nounixsocket"]
+        return Process([*mongod(), *local, *self.flags], self.folder, signal.SIGTERM)
+
+    def container(self):
+        env = {"MONGO_INITDB_ROOT_USERNAME": USER, "MONGO_INITDB_ROOT_PASSWORD": PASSWORD}
+        return Container("mongo:8.0", self.flags, self.folder, [self.port], env=env if self.auth else {})
+
+    def client(self, **options):
+        import pymongo
+
+        return pymongo.MongoClient(self.url, **options)
+
+    def ping(self):
+        from pymongo.errors import OperationFailure
+
+        quick = {"directConnection": True, "serverSelectionTimeoutMS": 1000}
+        with self.client(**quick) as client:
+            try:
+                hello = client.admin.command("hello")
+            except OperationFailure:  # the first user can be made from the same host without a login
+                with self.client(**quick, username=None, password=None) as anonymous:
+                    anonymous.admin.command("createUser", USER, pwd=PASSWORD, roles=["root"])
+                raise
+            if self.replica_set and "setName" not in hello:
+                members = [{"_id": 0, "host": f"127.0.0.1:{self.port}"}]
+                client.admin.command("replSetInitiate", {"_id": "tokenbus", "members": members})
+            if not hello["isWritablePrimary"]:
+                raise ConnectionError("no primary yet")
+
+    def create(self, name):
+        """MongoDB makes a database with its first collection."""
+
+    def drop(self, name):
+        with self.client() as client:
+            client.drop_database(name)
