@@ -1,0 +1,40 @@
+"""Read the lines of a `--tokens` or `--lines` input."""
+
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from tokenbus.contracts.errors import DataError
+from tokenbus.producers.recode import Decoder
+
+MAX_LINE = 512 * 1024
+
+
+def read_lines(stream: BinaryIO, encoding: str, what: str) -> Iterator[list[bytes]]:
+    """Give blocks of the lines that are not blank, as UTF-8, without line ends or BOM and untrimmed.
+
+    `what` names the input in errors.
+    """
+    try:
+        for lines in _all_lines(stream, encoding):
+            if filled := list(filter(bytes.strip, lines)):
+                yield filled
+    except DataError as error:
+        raise DataError(f"{what}: {error}") from None
+
+
+def _all_lines(stream: BinaryIO, encoding: str) -> Iterator[list[bytes]]:
+    count, rest, after_cr = 0, b"", False
+    for text in Decoder(stream, encoding):
+        data = rest + (text.removeprefix("\n") if after_cr else text).encode()
+        after_cr = text.endswith("\r")
+        # Bytes split at CR and LF only; text would also split at U+2028, which JSON strings may hold.
+        lines = data.splitlines()
+        # A block is shorter than the limit, so only a line that was carried over can pass it.
+        if lines and len(lines[0]) > MAX_LINE:
+            raise DataError(
+                f"line {count + 1:,} is longer than 512 kB; publish data of that size as a file by itself"
+            )
+        rest = lines.pop() if lines and not data.endswith((b"\n", b"\r")) else b""
+        count += len(lines)
+        yield lines
+    yield [rest]
