@@ -1,13 +1,21 @@
-"""`python -m tests.servers` starts one of each server, prints their URLs and waits for Ctrl-C."""
+"""Start one of each server, print their URLs and wait for Ctrl-C."""
 
+import argparse
 import signal
 import sys
 from contextlib import ExitStack, suppress
 
-from tests.servers import S3, Kafka, MariaDB, MongoDB, PostgreSQL, Unavailable
+from tests.servers import S3, Kafka, MariaDB, MongoDB, PostgreSQL, Unavailable, kafka, mongodb
+from tests.servers.hosts import docker_answers
 
 
-def main():
+def download():
+    if not docker_answers():
+        kafka.class_path()
+        mongodb.mongod()
+
+
+def serve():
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         for kind in (PostgreSQL, MariaDB, MongoDB, Kafka, S3):
@@ -21,4 +29,9 @@ def main():
         signal.pause()
 
 
-main()
+parser = argparse.ArgumentParser(prog="python -m tests.servers", description=__doc__)
+parser.add_argument("--download", action="store_true", help="only fetch the programs that the system lacks")
+if parser.parse_args().download:
+    download()
+else:
+    serve()

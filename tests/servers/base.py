@@ -40,13 +40,13 @@ class Server:
         self.host = None
 
     @classmethod
-    def shared(cls):
+    def shared(cls, **options):
         """A context with the running server that the environment names, or else with a new one."""
         if url := os.environ.get(cls.variable):
             server = cls.__new__(cls)  # it has no folder and no host, so it cannot be stopped
             server.url, server.port = url, urlsplit(url).port
             return nullcontext(server)
-        return cls()
+        return cls(**options)
 
     def __enter__(self):
         try:

@@ -46,7 +46,7 @@ class MongoDB(DatabaseServer):
             options |= {"tls": "true", "tlsCAFile": self.ca_file}
         if replica_set:
             self.flags.append("--replSet=tokenbus")
-            options["replicaSet"] = "tokenbus"
+            options["directConnection"] = "true"
         login = f"{USER}:{PASSWORD}@" if auth else ""
         self.url = f"mongodb://{login}127.0.0.1:{self.port}/?{urlencode(options)}".removesuffix("?")
 
