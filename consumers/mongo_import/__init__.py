@@ -1,0 +1,1 @@
+"""The MongoDB import: three handlers (`steps`) and what they are made of."""
