@@ -56,17 +56,26 @@ def line_chunks(size: int | str = "8MB") -> Chunks:
     return Chunks(_bytes(size))
 
 
-def csv_chunks(size: int | str = "8MB", header: bool = True, delimiter: str | None = None) -> Chunks:
+def csv_chunks(
+    size: int | str = "8MB",
+    header: bool = True,
+    *,
+    delimiter: str | None = None,
+    skip_lines: int | None = None,
+) -> Chunks:
     """Cut the follow-up's payload between CSV records, into chunks of about `size` bytes.
 
     In the follow-up job, `job.open()` and `job.open_text()` read the header row and that job's chunk.
     `delimiter` is needed only where the first rows do not show a comma, semicolon, tab or bar to be it.
+    `skip_lines` leaves out that many lines at the top, such as a title.
     """
     if delimiter is not None and not (
         len(delimiter) == 1 and delimiter.isascii() and delimiter not in '"\r\n'
     ):
         raise UsageError(f"delimiter must be one ASCII character, such as ';', not {delimiter!r}")
-    return Chunks(_bytes(size), csv=True, header=header, delimiter=delimiter)
+    if skip_lines is not None and (skip_lines := _whole("skip_lines", skip_lines)) < 0:
+        raise UsageError(f"skip_lines must be at least 0, not {skip_lines}")
+    return Chunks(_bytes(size), csv=True, header=header, delimiter=delimiter, skip_lines=skip_lines)
 
 
 def _date_ranges(first: date, end: date, days: int, months: int) -> Iterator[dict[str, str]]:

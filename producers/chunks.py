@@ -4,7 +4,7 @@ import io
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tokenbus.contracts.errors import DataError
 from tokenbus.producers.records import Records
@@ -21,18 +21,25 @@ class Chunks:
     csv: bool = False
     header: bool = False
     delimiter: str | None = None
+    skip_lines: int | None = None
 
     def cut(self, stream: BinaryIO, encoding: str) -> Iterator[dict[str, int]]:
         """Give one token per chunk of a seekable stream. A chunk ends with the record that reaches `size`.
 
         A token stands for the bytes before `header` (the BOM and the header row), then those from
-        `start` to `end`. Blank lines or a `sep=` line above the first row lie from `bom` to `skip`,
-        and are left out; a file with neither has no such keys.
+        `start` to `end`. What is above the first row (blank or skipped lines, a `sep=` line) lies from
+        `bom` to `skip`, and is left out; most files have no such lines, and their tokens no such keys.
         """
         records = Records(stream, encoding)
-        first, delimiters = records.csv_start(self.delimiter) if self.csv else (records.bom, [None])
-        readings = [records.boundaries(first, self.size, self.header, each) for each in delimiters]
-        boundaries = _agreed(readings, delimiters)
+        if self.csv:
+            first, delimiters = records.csv_start(self.delimiter, self.skip_lines or 0)
+            if self.header and self.skip_lines is None:
+                records.refuse_title(first, delimiters[0])
+            readings = [records.boundaries(first, self.size, self.header, each) for each in delimiters]
+            boundaries = _agreed(readings, delimiters)
+        else:
+            first = records.bom
+            boundaries = records.boundaries(first, self.size, self.header, None)
         start = next(boundaries, first) if self.header else first
         head = {"header": start}
         if first > records.bom:
@@ -42,7 +49,7 @@ class Chunks:
             start = end
 
 
-def _agreed(readings: list[Iterator[int]], delimiters: list[str] | list[None]) -> Iterator[int]:
+def _agreed(readings: list[Iterator[int]], delimiters: list[str]) -> Iterator[int]:
     """Where several delimiters fit a file, which one is meant matters only if they cut it differently."""
     for boundaries in itertools.zip_longest(*readings):
         if len(set(boundaries)) > 1:
@@ -65,7 +72,11 @@ def window(stream: BinaryIO, token: object) -> BinaryIO:
 
 def _spans(token: object, size: int) -> list[range]:
     if isinstance(token, Mapping):
-        marks = [token.get("bom", 0), token.get("skip", 0), *map(token.get, ("header", "start", "end"))]
+        marks: list[Any] = [
+            token.get("bom", 0),
+            token.get("skip", 0),
+            *map(token.get, ("header", "start", "end")),
+        ]
         if all(type(mark) is int for mark in marks) and sorted([0, *marks, size]) == [0, *marks, size]:
             bom, skip, header, start, end = marks
             return [range(bom), range(skip, header), range(start, end)]

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+import statistics
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -37,20 +38,38 @@ class Records:
                 'and content = "unpacked" on the route'
             )
 
-    def csv_start(self, delimiter: str | None) -> tuple[int, list[str]]:
+    def csv_start(self, delimiter: str | None, skip_lines: int) -> tuple[int, list[str]]:
         """Give the offset of the first row, and the delimiters that fit the file best."""
         first = self.bom
-        sample = b""
         for _, block in self._blocks(first):
-            blank = _end(_BLANK_LINES, block, 0, len(block))
-            if named := _SEP_LINE.match(block, blank):
+            above = sum(map(len, lines := block.splitlines(keepends=True)[:skip_lines]))
+            skip_lines -= len(lines)
+            above = _end(_BLANK_LINES, block, above, len(block))
+            if named := _SEP_LINE.match(block, above):
                 delimiter = delimiter or named[2].decode()
-                blank = _end(_BLANK_LINES, block, named.end(), len(block))
-            first += blank * self._width
-            if block[blank:]:
-                sample = self._read(first, _SAMPLE)
+                above = _end(_BLANK_LINES, block, named.end(), len(block))
+            first += above * self._width
+            if above < len(block):
                 break
-        return first, [delimiter] if delimiter else _likely_delimiters(sample.decode("latin-1"))
+        return first, [delimiter] if delimiter else _likely_delimiters(self._sample(first))
+
+    def refuse_title(self, first: int, delimiter: str) -> None:
+        """A title taken for the header would leave every chunk but the first without the real one."""
+        rows = csv.reader(io.StringIO(self._sample(first), newline=""), delimiter=delimiter)
+        above = 0
+        for row in itertools.islice(rows, 20):
+            if any(row[1:]):
+                break
+            above = rows.line_num
+        else:
+            return
+        if above:
+            title = self.line_at(first // self._width)
+            raise DataError(
+                f"line {title:,} has one field, like a title, and line {title + above:,} has {len(row):,}; "
+                f"say how many lines are above the header: csv_chunks(skip_lines={title + above - 1}), "
+                f"or skip_lines={title - 1} if line {title:,} is the header"
+            )
 
     def boundaries(self, first: int, size: int, header: bool, delimiter: str | None) -> Iterator[int]:
         """Give the end of the header row, if any, then of each chunk. With no delimiter, quotes are text.
@@ -88,6 +107,9 @@ class Records:
             last = text[-1:]
         return line
 
+    def _sample(self, offset: int) -> str:
+        return self._read(offset, _SAMPLE).decode("latin-1")
+
     def _blocks(self, offset: int) -> Iterator[tuple[int, bytes]]:
         """Give blocks of whole lines, each with its offset."""
         count = _BLOCK
@@ -95,7 +117,7 @@ class Records:
             end = len(block)
             if end == count:
                 end = block.rfind(b"\n") + 1
-                end = block.rfind(b"\r", end) + 1 or end
+                end = block.rfind(b"\r", end, -1) + 1 or end  # a last CR may be half of a CRLF
             if end:
                 yield offset, block[:end]
                 offset, count = offset + end * self._width, _BLOCK
@@ -168,10 +190,12 @@ def _end(pattern: re.Pattern[bytes], block: bytes, start: int, end: int) -> int:
 
 
 def _likely_delimiters(sample: str) -> list[str]:
-    """Give the delimiters under which most rows are as wide as the first."""
+    """Give the delimiters under which the most rows have the same number of fields, two or more."""
     scores = {}
     for delimiter in filter(sample.__contains__, _DELIMITERS):
         rows = csv.reader(io.StringIO(sample, newline=""), delimiter=delimiter)
         widths = [len(row) for row in itertools.islice(filter(None, rows), 100)]
-        scores[delimiter] = widths.count(widths[0]) / len(widths) if widths[0] > 1 else 0
-    return [each for each, score in scores.items() if score == max(scores.values())] or [","]
+        usual = widths[0] if widths[0] > 1 else statistics.mode(widths)  # the first row may be a title
+        scores[delimiter] = widths.count(usual) / len(widths) if usual > 1 else 0
+    best = max(scores.values(), default=0)
+    return [each for each, score in scores.items() if score == best] if best else [","]
