@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import json
+import logging
 import pkgutil
 import sys
 from contextlib import ExitStack
@@ -46,6 +47,7 @@ def main():
         if not module.ispkg and module.name != "__main__":
             importlib.import_module(f"benchmarks.{module.name}")  # which registers its rows
     options, rows = arguments()
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # it logs each retry on a new topic
     options.out.mkdir(parents=True, exist_ok=True)
     file = options.out / "results.json"
     saved = json.loads(file.read_text()) if file.exists() else {}

@@ -1,0 +1,81 @@
+"""Tokenbus's side of the benchmarks."""
+
+import functools
+import os
+from pathlib import Path
+
+from stamps import stamp
+
+from tokenbus import tokens
+
+
+def noop(job):
+    stamp(job.read())
+
+
+def batch(jobs):
+    for job in jobs:
+        stamp(job.read())
+
+
+@functools.cache
+def statement():
+    from sqlalchemy import text
+
+    return text("INSERT INTO effects VALUES (:n)")
+
+
+def insert(job):
+    number = int(job.read())
+    job.db.execute(statement(), {"n": number})
+    stamp(number)
+
+
+def nothing(job):
+    pass
+
+
+def split(job):
+    job.vars["numbers"] = range(int(job.vars["count"]))
+
+
+def split_in_ten(job):
+    job.vars["numbers"] = range(job.token * 10, job.token * 10 + 10)
+
+
+def call(job):
+    stamp(job.token)
+
+
+async def async_call(job):
+    stamp(job.token)
+
+
+def spin(job):
+    sum(number * number for number in range(100_000))
+    stamp(job.token)
+
+
+def size(job):
+    with job.open() as data:
+        Path("size").write_text(str(data.seek(0, os.SEEK_END)))
+
+
+def cut(job):
+    job.vars["chunks"] = tokens.csv_chunks()
+
+
+def count_lines(job):
+    with job.open() as data, open("lines", "a") as counts:
+        print(data.read().count(b"\n") - 1, file=counts)  # less the header
+
+
+def peek(job):
+    """Read one byte of the payload. The first call also notes what the project holds on disk."""
+    with job.open() as data:
+        data.seek(job.token)
+        data.read(1)
+    if job.counter == 1:
+        files = {file.stat().st_ino: file.stat().st_size for file in Path(".tokenbus").rglob("*")}
+        Path("size").write_text(str(sum(files.values())))
+    stamp(job.token)

@@ -1,0 +1,38 @@
+"""Calls of the Python API. Runs the function that the arguments name, and prints the seconds it took."""
+
+import asyncio
+import sys
+import time
+
+import tokenbus
+
+
+def publish_tokens(topic, count):
+    project.publish(topic, tokens=[str(number) for number in range(count)])
+
+
+def publish_each(topic, count):
+    for number in range(count):
+        project.publish(topic, b"%-100d" % number, key="one")
+
+
+def publish_each_async(topic, count):
+    async def service():
+        for number in range(count):
+            await project.publish.aio(topic, b"%-100d" % number, key="one")
+
+    asyncio.run(service())
+
+
+def run(profile, count):
+    project.run(profile, vars={"count": str(count)})
+
+
+if __name__ == "__main__":
+    function, name, count = globals()[sys.argv[1]], sys.argv[2], int(sys.argv[3])
+    project = tokenbus.Project("tokenbus.toml")
+    if function is not run:
+        project.publish(name, b"0", key="one")  # connects and creates the stores, as a service does once
+    began = time.monotonic()
+    function(name, count)
+    print(time.monotonic() - began)
