@@ -1,0 +1,94 @@
+"""What the engine asks of a bus. Every method raises OutageError within seconds when the bus is away."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from tokenbus.contracts.errors import TokenbusError
+from tokenbus.contracts.messages import Outgoing, Record
+
+
+class TopicInfo(NamedTuple):
+    identity: str
+    """It changes when a topic is deleted and made anew."""
+    partitions: int
+
+
+class Bounds(NamedTuple):
+    start: int
+    end: int
+
+
+class Fetched(NamedTuple):
+    records: Sequence[Record]
+    position: int
+    """Where the next read begins. Offsets have gaps, so it may move with no records."""
+
+
+class OutOfRangeError(TokenbusError):
+    """A reader's position is no longer in its partition."""
+
+
+class Reader(ABC):
+    """Reads the partitions of one topic from given positions, in order."""
+
+    @abstractmethod
+    async def poll(self, partitions: Collection[int], timeout: float) -> dict[int, Fetched]:
+        """A few megabytes at most, or nothing after the timeout. Aborted records never appear."""
+
+    @abstractmethod
+    async def commit(self, offsets: Mapping[int, int]) -> None:
+        """Tell the bus's own tools how far the group is. The ledger, not this, decides what runs."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+class Bus(ABC):
+    @abstractmethod
+    async def describe(self, topic: str) -> TopicInfo | None:
+        """None when there is no such topic."""
+
+    @abstractmethod
+    async def create(self, topic: str, partitions: int | None = None) -> bool:
+        """Make a topic that keeps its records until `trim`. False, and no change, if it exists."""
+
+    @abstractmethod
+    async def send(self, topic: str, records: Mapping[int, Sequence[Outgoing]]) -> None:
+        """Append to each partition, durably. After a failure each holds a prefix of its records: no hole."""
+
+    @abstractmethod
+    async def reader(self, topic: str, positions: Mapping[int, int], group: str | None = None) -> Reader: ...
+
+    @abstractmethod
+    async def bounds(self, topic: str) -> dict[int, Bounds]:
+        """For each partition; empty when there is no such topic."""
+
+    @abstractmethod
+    async def offsets_at(self, topic: str, milliseconds: int) -> dict[int, int]:
+        """For each partition, its first record from that time on, or else its end."""
+
+    @abstractmethod
+    async def trim(self, topic: str, before: Mapping[int, int]) -> None:
+        """Delete the records before these offsets."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def scan(self, topic: str, ranges: Mapping[int, Bounds]) -> AsyncIterator[tuple[int, list[Record]]]:
+        """The records within the ranges, in order for each partition."""
+        ends = {partition: end for partition, (start, end) in ranges.items() if start < end}
+        if not ends:
+            return
+        reader = await self.reader(topic, {partition: ranges[partition].start for partition in ends})
+        try:
+            while ends:
+                polled = await reader.poll(ends, 0.5)
+                if not polled:
+                    await self.describe(topic)  # a poll looks idle in an outage; this does not
+                for partition, fetched in polled.items():
+                    yield partition, [each for each in fetched.records if each.offset < ends[partition]]
+                    if fetched.position >= ends[partition]:
+                        del ends[partition]
+        finally:
+            await reader.close()

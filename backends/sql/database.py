@@ -1,0 +1,84 @@
+"""What Tokenbus needs from a SQL database, as a job's target and as the ledger's home."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sqlalchemy import Column, Connection, Engine, LargeBinary, MetaData, String, Table
+from sqlalchemy.exc import DBAPIError
+
+from tokenbus.contracts.errors import OutageError
+
+RECEIPTS = Table(
+    "tokenbus_receipts",
+    MetaData(),
+    Column("job", String(40), primary_key=True),
+    Column("plan", LargeBinary(2**32 - 1)),
+    mysql_engine="InnoDB",
+)
+Receipt = tuple[str, bytes | None]
+
+
+class Server(ABC):
+    engine: Engine
+    what: str
+
+    @abstractmethod
+    def is_outage(self, error: BaseException) -> bool:
+        """Whether a driver's error is the server's or the disk's fault, rather than the statement's."""
+
+    def outage(self, error: BaseException) -> OutageError | None:
+        cause = error.orig if isinstance(error, DBAPIError) and error.orig else error
+        if not self.is_outage(cause):
+            return None
+        return OutageError(self.what, str(cause).strip().partition("\n")[0])
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """The one place where a driver's errors become outages."""
+        try:
+            yield
+        except Exception as error:
+            if outage := self.outage(error):
+                raise outage from None
+            raise
+
+
+class Database(Server):
+    def ping(self) -> None:
+        with self.watched():
+            self.engine.connect().close()
+
+    def commit(self, connection: Connection, receipts: list[Receipt]) -> None:
+        """Insert the receipts and commit. A receipt that is there already is an IntegrityError."""
+        connection.execute(RECEIPTS.insert(), [{"job": job, "plan": plan} for job, plan in receipts])
+        connection.commit()
+
+    @abstractmethod
+    def evict(self, session: str) -> None:
+        """End the sessions of a runner that has lost its lease, to free their locks."""
+
+
+class LedgerDatabase(Server):
+    """Its engine is in autocommit mode; the ledger writes BEGIN and COMMIT itself."""
+
+    what = "the ledger"
+    clock: str
+    """SQL for the database's time in seconds."""
+
+    @abstractmethod
+    def lock(self, connection: Connection) -> float:
+        """Begin a durable transaction that is the only one to change the ledger's structure. Gives the time."""
+
+    def prepare(self, connection: Connection) -> None:  # noqa: B027
+        """Make room for the tables, inside the lock."""
+
+    @abstractmethod
+    def advance(self, epoch: int, position: int) -> int | None:
+        """Record a job's progress without waiting for the disk. Gives the slice's stop flag; None if it is lost.
+
+        This runs once a job, so it goes straight to the driver, on a connection of its own.
+        """
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,138 @@
+"""PostgreSQL, through psycopg 3."""
+
+import zlib
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import URL, Connection, Engine, create_engine, event, text
+from sqlalchemy.exc import IntegrityError
+
+from tokenbus.backends.sql.database import Database, LedgerDatabase, Receipt
+from tokenbus.contracts.errors import require
+
+if TYPE_CHECKING:
+    import psycopg
+else:
+    psycopg = require("psycopg", "postgres")
+
+_PATIENCE = {"connect_timeout": 5, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
+# Connection, resources (a full disk), shutdown, I/O, a standby, and a session ended for idling.
+_AWAY = ("08", "53", "57P", "58", "25006", "25P03")
+
+
+def _engine(url: URL, session: str, **options: Any) -> Engine:
+    defaults = {name: value for name, value in _PATIENCE.items() if name not in url.query}
+    arguments = {**defaults, "application_name": session}
+    return create_engine(url.set(drivername="postgresql+psycopg"), connect_args=arguments, **options)
+
+
+def _is_outage(error: BaseException) -> bool:
+    if not isinstance(error, psycopg.Error):
+        return False
+    return error.sqlstate.startswith(_AWAY) if error.sqlstate else isinstance(error, psycopg.OperationalError)
+
+
+def _driver(connection: Connection) -> "psycopg.Connection[Any]":
+    driver: psycopg.Connection[Any] | None = connection.connection.driver_connection
+    assert driver is not None
+    return driver
+
+
+def _checked(result: "psycopg.pq.abc.PGresult") -> "psycopg.pq.abc.PGresult":
+    if result.status != psycopg.pq.ExecStatus.FATAL_ERROR:
+        return result
+    error = psycopg.errors.error_from_result(result)
+    raise error if error.sqlstate else psycopg.OperationalError(str(error))
+
+
+class Target(Database):
+    def __init__(self, url: URL, what: str, session: str) -> None:
+        self.what = what
+        self.engine = _engine(url, session)
+        self._receipts = b""
+
+    def is_outage(self, error: BaseException) -> bool:
+        return _is_outage(error)
+
+    def commit(self, connection: Connection, receipts: list[Receipt]) -> None:
+        """Round trips are a small job's cost, so the receipt shares one with COMMIT."""
+        if not self._receipts:  # in full, since a handler may change the search path
+            schema = self.engine.dialect.identifier_preparer.quote_identifier(
+                self.engine.dialect.default_schema_name or "public"
+            )
+            self._receipts = f"INSERT INTO {schema}.tokenbus_receipts VALUES ".encode()
+        rows = ",".join(
+            f"('{job}',decode('{plan.hex()}','hex'))" if plan else f"('{job}',NULL)" for job, plan in receipts
+        )  # both are hex digits
+        driver = _driver(connection)
+        idle = driver.pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE
+        try:
+            _checked(driver.pgconn.exec_(self._receipts + rows.encode() + (b"" if idle else b";COMMIT")))
+        except psycopg.IntegrityError as error:
+            raise IntegrityError(None, None, error) from None
+        connection.commit()
+
+    def evict(self, session: str) -> None:
+        end = text("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = :session")
+        with self.watched(), self.engine.connect() as connection:
+            connection.execute(end, {"session": session})
+
+
+class LedgerHome(LedgerDatabase):
+    """Each namespace has a schema of its own, so projects can share a database."""
+
+    clock = "CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
+
+    def __init__(self, url: URL, namespace: str) -> None:
+        self._name = f"tokenbus_{namespace}" if namespace else "tokenbus"
+        self._lock = f"BEGIN; SELECT {self.clock} FROM pg_advisory_xact_lock({zlib.crc32(self._name.encode())})"
+        self._quick: Connection | None = None
+        self.engine = _engine(
+            url, "tokenbus", isolation_level="AUTOCOMMIT", pool_reset_on_return=None, max_overflow=-1
+        )
+        event.listen(self.engine, "connect", self._configure)
+
+    def _configure(self, driver: "psycopg.Connection[Any]", _: object) -> None:
+        # The timeout frees the lock of a process that was frozen while it held it. The tables swing
+        # between empty and large, so plans must not rest on their last known size.
+        driver.execute(
+            f'SET search_path = "{self._name}"; SET idle_in_transaction_session_timeout = 5000;'
+            "SET default_transaction_isolation = 'read committed'; SET enable_seqscan = off; SET jit = off;"
+            "SET enable_bitmapscan = off; SELECT set_config('synchronous_commit', 'on', false)"
+            " WHERE current_setting('synchronous_commit') = 'off'"
+        )
+        driver.commit()
+
+    def is_outage(self, error: BaseException) -> bool:
+        return _is_outage(error)
+
+    def lock(self, connection: Connection) -> float:
+        return float(_checked(_driver(connection).pgconn.exec_(self._lock.encode())).get_value(0, 0) or 0)
+
+    def prepare(self, connection: Connection) -> None:
+        if not connection.scalar(text("SELECT 1 FROM pg_namespace WHERE nspname = :name"), {"name": self._name}):
+            connection.exec_driver_sql(f'CREATE SCHEMA "{self._name}"')
+
+    def advance(self, epoch: int, position: int) -> int | None:
+        try:
+            if self._quick is None:
+                self._quick = self.engine.connect()
+                self._session = _driver(self._quick).pgconn
+                update = b"UPDATE slices SET pos = $1, attempt = 0, spent = 0 WHERE epoch = $2 RETURNING stop"
+                _checked(self._session.exec_(b"SET synchronous_commit = off"))
+                _checked(self._session.prepare(b"advance", update))
+            result = _checked(self._session.exec_prepared(b"advance", (b"%d" % position, b"%d" % epoch)))
+        except Exception:
+            self._drop_quick()
+            with self.watched():
+                raise
+        return int(result.get_value(0, 0) or 0) if result.ntuples else None
+
+    def _drop_quick(self) -> None:
+        if self._quick is not None:
+            self._quick.invalidate()  # it must never serve a durable transaction
+            self._quick.close()
+            self._quick = None
+
+    def close(self) -> None:
+        self._drop_quick()
+        self.engine.dispose()

@@ -1,0 +1,74 @@
+"""SQLite."""
+
+import sqlite3
+import time
+from pathlib import Path
+
+from sqlalchemy import URL, Connection, create_engine, event
+
+from tokenbus.backends import sqlite_file
+from tokenbus.backends.sql.database import Database, LedgerDatabase
+
+_FOR_EVER = 2_000_000  # seconds; SQLite counts its wait in 32-bit milliseconds
+
+
+class Target(Database):
+    def __init__(self, url: URL, what: str, session: str) -> None:
+        self.what = f"{what} ({url.database})"
+        options = {"isolation_level": None, "timeout": _FOR_EVER}
+        self.engine = create_engine(url.set(drivername="sqlite"), connect_args=options)
+        event.listen(self.engine, "begin", self._begin)
+
+    @staticmethod
+    def _begin(connection: Connection) -> None:
+        # A transaction that reads first cannot wait for the write lock later: SQLite fails it at once.
+        if connection.get_execution_options().get("isolation_level") != "AUTOCOMMIT":
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    def is_outage(self, error: BaseException) -> bool:
+        return sqlite_file.is_outage(error)
+
+    def evict(self, session: str) -> None:
+        """SQLite has no sessions: its locks end with the process, which the takeover kills."""
+
+
+class LedgerHome(LedgerDatabase):
+    clock = "((julianday('now') - 2440587.5) * 86400.0)"
+
+    def __init__(self, url: URL, namespace: str) -> None:
+        self._path = Path(str(url.database))
+        self._quick: sqlite3.Connection | None = None
+        self.engine = create_engine(
+            url.set(drivername="sqlite"),
+            creator=lambda: sqlite_file.connect(self._path, durable=True),
+            isolation_level="AUTOCOMMIT",
+            pool_reset_on_return=None,
+            max_overflow=-1,
+        )
+
+    def is_outage(self, error: BaseException) -> bool:
+        return sqlite_file.is_outage(error)
+
+    def lock(self, connection: Connection) -> float:
+        driver = connection.connection.driver_connection
+        assert driver is not None
+        sqlite_file.execute(driver, "BEGIN IMMEDIATE")
+        return time.time()
+
+    def advance(self, epoch: int, position: int) -> int | None:
+        try:
+            if self._quick is None:
+                self._quick = sqlite_file.connect(self._path, durable=False, patient=False)
+            update = "UPDATE slices SET pos = ?, attempt = 0, spent = 0 WHERE epoch = ?"
+            if sqlite_file.execute(self._quick, update + " AND stop = 0", (position, epoch)).rowcount:
+                return 0
+            return 1 if sqlite_file.execute(self._quick, update, (position, epoch)).rowcount else None
+        except sqlite3.Error:
+            with self.watched():
+                raise
+
+    def close(self) -> None:
+        if self._quick:
+            self._quick.close()
+            self._quick = None
+        self.engine.dispose()

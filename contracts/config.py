@@ -1,0 +1,241 @@
+"""The project file as a model."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any, Literal, Self
+from urllib.parse import quote, unquote
+
+from pydantic import Field, PrivateAttr, model_validator
+
+from tokenbus.contracts.errors import UsageError
+from tokenbus.contracts.profile import TOPIC, Name, Profile, RangesRoute, Settings, Step
+from tokenbus.contracts.text import suggestion
+
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_URL_PASSWORD = re.compile(r"://[^:/@\s]*:(\S+)@")
+_OPTION_PASSWORD = re.compile(r"(?i)(?:password|secret|token)=([^&\s]+)")
+_IMPORT_STEPS = "tokenbus.consumers.mongo_import.steps"
+
+
+def expand(value: str, setting: str) -> str:
+    """Put in each `${NAME}` from the environment. In a URL's password, the value is escaped."""
+    password = _URL_PASSWORD.search(value)
+
+    def read(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise UsageError(f"{setting} needs the environment variable {match[1]}, which is not set")
+        text = os.environ[match[1]]
+        return quote(text, safe="") if password and password.start(1) <= match.start() < password.end(1) else text
+
+    return _VARIABLE.sub(read, value)
+
+
+class Kafka(Settings):
+    """How to reach Kafka, and how to make topics there."""
+
+    partitions: int = Field(default=12, ge=1, le=10_000)
+    """The partitions of a topic that Tokenbus creates."""
+    replication: int | None = Field(default=None, ge=1)
+    """The copies of a topic that Tokenbus creates. Default: 3, or as many as there are brokers."""
+    tls: bool | None = None
+    """Encrypt connections. Default: on when a certificate or a user name is set."""
+    ca_file: str | None = None
+    """The PEM certificates to trust. Default: the system's."""
+    cert_file: str | None = None
+    """A PEM client certificate."""
+    key_file: str | None = None
+    """The key of the client certificate, if `cert_file` does not hold it."""
+    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "PLAIN"
+    """How to log in."""
+    username: str | None = None
+    """The SASL user."""
+    password: str | None = Field(default=None, repr=False)
+    """The SASL password, usually `${NAME}`."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.username is None) != (self.password is None):
+            raise ValueError("a login needs both username and password")
+        return self
+
+
+class Config(Settings):
+    """A Tokenbus project."""
+
+    bus: str | None = Field(default=None, repr=False)
+    """`kafka://host:port,host:port`, or `sqlite:///file`. Default: embedded, in `.tokenbus/`."""
+    ledger: str | None = Field(default=None, repr=False)
+    """`postgresql://…` or `sqlite:///file`. Default: SQLite, in `.tokenbus/`."""
+    payloads: str | None = Field(default=None, repr=False)
+    """`s3://bucket/prefix` or a folder. Default: a folder in `.tokenbus/`."""
+    namespace: str | None = None
+    """Required on Kafka: the profile "load" has the topic and group "NAMESPACE.load"."""
+    history_days: float = Field(default=30, ge=0, le=36_500)
+    """How long finished messages and runs are kept."""
+    alert: str | None = None
+    """The alert profile of every profile that names none."""
+    kafka: Kafka = Field(default_factory=Kafka)
+    """Partitions, replication, TLS and SASL."""
+    connections: dict[str, str] = Field(default={}, repr=False)
+    """Database URLs by name."""
+    profiles: dict[Name, Profile] = {}
+    """The steps of the project."""
+
+    _root: Path = PrivateAttr(default_factory=Path.cwd)
+
+    @property
+    def root(self) -> Path:
+        """The folder that paths and handler modules are relative to."""
+        return self._root
+
+    @property
+    def home(self) -> Path:
+        return self._root / ".tokenbus"
+
+    def at(self, root: Path) -> Self:
+        copy = self.model_copy()
+        copy._root = root.absolute()
+        return copy
+
+    def _url(self, value: str, setting: str) -> str:
+        url = expand(value, setting)
+        if match := re.fullmatch(r"sqlite:///([^/].*)", url):
+            return f"sqlite:///{self.root / match[1]}"
+        return url
+
+    def connection(self, name: str) -> str:
+        return self._url(self.connections[name], f'the connection "{name}"')
+
+    @property
+    def bus_url(self) -> str:
+        return self._url(self.bus or "sqlite:///.tokenbus/bus.db", "bus")
+
+    @property
+    def ledger_url(self) -> str:
+        return self._url(self.ledger or "sqlite:///.tokenbus/ledger.db", "ledger")
+
+    @property
+    def payloads_url(self) -> str:
+        place = expand(self.payloads or ".tokenbus/payloads", "payloads")
+        return place if "://" in place else str(self.root / Path(place).expanduser())
+
+    @cached_property
+    def prefix(self) -> str:
+        """What goes before the name of each of the project's own topics."""
+        if self.namespace is None:
+            return ""
+        namespace = expand(self.namespace, "namespace")
+        if not re.fullmatch(TOPIC, namespace) or len(namespace) > 50:
+            raise UsageError('namespace takes up to 50 letters, digits, ".", "_" and "-"')
+        return f"{namespace}."
+
+    @cached_property
+    def steps(self) -> dict[str, Step]:
+        """Every profile as the engine runs it, by name."""
+        return {step.name: step for name in self.profiles for step in self._steps_of(name)}
+
+    def _steps_of(self, name: str) -> Iterator[Step]:
+        profile = self.profiles[name]
+        topic = self.prefix + (profile.group or name)
+        alert = profile.alert or (self.alert if self.alert != name else None)
+
+        def step(**changes: Any) -> Step:
+            return Step.model_construct(
+                **{**dict(profile), "name": name, "owner": name, "topic": topic, "alert": alert, **changes}
+            )
+
+        if not (settings := profile.mongo_import):
+            yield step()
+            return
+        ranges = RangesRoute.model_construct(
+            name="ranges",
+            target=f"{name}.load",
+            closer=f"{name}.finish",
+            parameters="ranges",
+            lanes=settings.lanes or 1,
+            msgtype="persistent" if settings.lanes else "asynchronous",
+        )
+        inner = {"transaction": settings.target, "subscribe": [], "single_instance": False, "backup_days": 0}
+        yield step(handler=f"{_IMPORT_STEPS}:plan", transaction=settings.target, routes=[ranges])
+        # A failed load fails its plan, which has the retries and the alert.
+        load = {**inner, "routes": [], "retries": 0, "alert": None}
+        yield step(name=ranges.target, topic=f"{topic}._load", handler=f"{_IMPORT_STEPS}:load", **load)
+        yield step(name=ranges.closer, topic=f"{topic}._finish", handler=f"{_IMPORT_STEPS}:finish", **inner)
+
+    def step(self, name: str) -> Step:
+        if name not in self.steps:
+            raise UsageError(f'the project has no profile "{name}"{suggestion(name, self.profiles)}')
+        return self.steps[name]
+
+    def steps_of(self, names: Iterable[str]) -> list[Step]:
+        """The steps of the named profiles; of all, when none is named."""
+        owners = {self.step(name).owner for name in names}
+        return [step for step in self.steps.values() if step.owner in owners or not owners]
+
+    def step_on(self, topic: str) -> Step | None:
+        """The step that a name stands for, as a profile's name or as its own topic."""
+        if topic in self.profiles:
+            return self.steps[topic]
+        return next((step for step in self.steps.values() if step.topic == topic), None)
+
+    def reach(self, names: Iterable[str]) -> set[str]:
+        """The steps that these lead to by calls and alerts, themselves included."""
+        found: set[str] = set()
+        waiting = [name for name in names if name in self.steps]
+        while waiting:
+            if (name := waiting.pop()) not in found:
+                found.add(name)
+                step = self.steps[name]
+                nexts = [step.alert, *(n for r in step.routes for n in (r.target, r.on_complete))]
+                nexts += [route.closer for route in step.routes if isinstance(route, RangesRoute)]
+                waiting += filter(None, nexts)
+        return found
+
+    def redact(self, text: str) -> str:
+        """The text without any configured password."""
+        secrets: set[str] = set()
+        for value in (self.bus, self.ledger, self.payloads, *self.connections.values()):
+            url = _VARIABLE.sub(lambda match: os.environ.get(match[1], ""), value or "")
+            secrets.update(_URL_PASSWORD.findall(url), _OPTION_PASSWORD.findall(url))
+        secrets.add(_VARIABLE.sub(lambda match: os.environ.get(match[1], ""), self.kafka.password or ""))
+        forms = {form for secret in secrets if secret for form in (secret, unquote(secret), quote(secret, safe=""))}
+        for form in sorted(forms, key=len, reverse=True):
+            # A very short password is hidden only as a word, or it would eat into every other word.
+            text = re.sub(re.escape(form) if len(form) > 3 else rf"(?<!\w){re.escape(form)}(?!\w)", "***", text)
+        return text
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self._known(self.alert, "alert", "profile", self.profiles)
+        groups: dict[str, str] = {}
+        for name, profile in self.profiles.items():
+            where = f"profiles.{name}"
+            if (other := groups.setdefault(profile.group or name, name)) != name:
+                raise ValueError(f'the profiles "{other}" and "{name}" have the same group')
+            self._known(profile.alert, f"{where}.alert", "profile", self.profiles)
+            self._known(profile.transaction, f"{where}.transaction", "connection", self.connections)
+            for setting in ("connection", "target") if profile.mongo_import else ():
+                value = getattr(profile.mongo_import, setting)
+                self._known(value, f"{where}.mongo_import.{setting}", "connection", self.connections)
+            for number, route in enumerate(profile.routes, 1):
+                for setting in ("target", "on_complete"):
+                    value = getattr(route, setting)
+                    self._known(value, f"{where}.routes[{number}].{setting}", "profile", self.profiles)
+        waits = {name: [r.target for r in each.routes if r.waits] for name, each in self.profiles.items()}
+        try:
+            TopologicalSorter[str | None](dict(waits.items())).prepare()
+        except CycleError as error:
+            cycle = " → ".join(reversed(error.args[1]))
+            raise ValueError(f"the synchronous routes {cycle} would wait for each other for ever") from None
+        return self
+
+    @staticmethod
+    def _known(name: str | None, where: str, kind: str, known: Iterable[str]) -> None:
+        if name is not None and name not in known:
+            if "://" in name:
+                raise ValueError(f"{where} takes a name; put the URL under [connections]")
+            raise ValueError(f'{where}: there is no {kind} "{name}"{suggestion(name, known)}')

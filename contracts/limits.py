@@ -1,0 +1,13 @@
+"""The stated limits. Input past one is refused with a message that names it."""
+
+EVENT_BYTES = 512 * 1024
+"""An event up to this size is the record's value; a larger one goes to the payload store."""
+TOKEN_BYTES = 64 * 1024
+VARIABLES_BYTES = 1024 * 1024
+KEY_BYTES = 1024
+HEADERS_BYTES = 64 * 1024
+ID_CHARACTERS = 200
+ROUTE_DEPTH = 1000
+PROJECT_FILE_BYTES = 4 * 1024 * 1024
+ERROR_CHARACTERS = 2000
+TRACEBACK_CHARACTERS = 16_000

@@ -1,0 +1,210 @@
+"""Profiles and their routes, as the project file holds them."""
+
+import codecs
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, StringConstraints, field_validator, model_validator
+
+from tokenbus.contracts.mongo import MongoImport
+from tokenbus.contracts.text import suggestion
+from tokenbus.contracts.variables import PLACEHOLDER, called
+
+NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$"
+TOPIC = r"^[A-Za-z0-9_-][A-Za-z0-9._-]{0,248}$"
+Name = Annotated[str, StringConstraints(pattern=NAME)]
+Topic = Annotated[str, StringConstraints(pattern=TOPIC)]
+Text = Annotated[str, StringConstraints(min_length=1)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        hide_input_in_errors=True,
+        defer_build=True,
+    )
+
+
+class Route(Settings):
+    """A call from a finished handler to a follow-up profile. With a token list, it is a fan-out."""
+
+    name: Text | None = None
+    """What `on_success` and `on_error` refer to. Default: the target or topic."""
+    target: str | None = None
+    """The profile to call."""
+    topic: Topic | None = None
+    """The topic to publish events to, in place of a target."""
+    parameters: Text | None = None
+    """The variable with the token list. Without it, the route makes one call."""
+    delimiter: Text = ";"
+    """Where a token list that is text is cut."""
+    counter: Text | None = None
+    """A variable for the number of the call, from 1."""
+    msgtype: Literal["persistent", "asynchronous", "synchronous"] = "persistent"
+    """Calls run in order, side by side, or in order while the caller waits."""
+    content: Literal["as_received", "unpacked", "output"] = "as_received"
+    """The follow-up's payload: this job's byte for byte, this job's unpacked, or what the handler wrote."""
+    per_sheet: bool = False
+    """Run an `output` route once for each sheet."""
+    lanes: int = Field(default=1, ge=1, le=1000)
+    """Deal the tokens in turn to this many keys, each in order."""
+    key: Text | None = None
+    """Fan-outs of one key run one after another. It may hold `{name}` variables."""
+    on_complete: str | None = None
+    """A profile to call once, when every call and all that follows from it is done or skipped."""
+    on_success: str | None = None
+    """Run only if this earlier route succeeded."""
+    on_error: str | None = None
+    """Run only if this earlier route ended in error."""
+
+    @property
+    def waits(self) -> bool:
+        return self.msgtype == "synchronous"
+
+    @property
+    def ordered(self) -> bool:
+        return self.msgtype != "asynchronous"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        in_key = {called(path.split(".")[0]) for path in PLACEHOLDER.findall(self.key or "")}
+        own = {called(name) for name in (self.parameters, self.counter) if name}
+        for wrong, why in (
+            ((self.target is None) == (self.topic is None), "a route needs either a target or a topic"),
+            (self.on_success and self.on_error, "a route takes on_success or on_error, not both"),
+            (self.per_sheet and self.content != "output", 'per_sheet needs content = "output"'),
+            (self.topic and self.waits, "a route to a topic cannot be synchronous: nobody answers an event"),
+            (self.lanes > 1 and self.msgtype != "persistent", 'lanes need msgtype = "persistent"'),
+            (self.lanes > 1 and not self.parameters, "lanes need a token list; set parameters"),
+            (self.key and not self.ordered, "asynchronous calls run in any order, so they take no key"),
+            (self.counter and len(own) == 1 and self.parameters, "counter and parameters must differ"),
+            (in_key & own, "a key is the same for all calls, so it cannot hold the token or the counter"),
+        ):
+            if wrong:
+                raise ValueError(why)
+        return self
+
+
+class RangesRoute(Route):
+    """From an import's plan to its loads, which run side by side while the plan waits."""
+
+    closer: str
+    """The profile that closes the outermost fan-out."""
+
+    @property
+    def waits(self) -> bool:
+        return True
+
+
+class Profile(Settings):
+    """A named step: a Python handler or a MongoDB import, then its routes."""
+
+    handler: Annotated[str, StringConstraints(pattern=r"^[\w.-]+:[\w.]+$")] | None = None
+    """A plain or async function of a Job, as `module:function`."""
+    mongo_import: MongoImport | None = None
+    """Import a MongoDB collection, in place of a handler."""
+    routes: list[Route] = []
+    """What follows the handler, in this order."""
+    subscribe: list[Topic] = []
+    """Topics to read besides the profile's own, named as Kafka has them."""
+    start: Literal["earliest", "latest"] = "earliest"
+    """Where a new subscription begins."""
+    batch: int | None = Field(default=None, ge=1, le=100_000)
+    """The handler gets a list of up to this many jobs."""
+    group: Name | None = None
+    """Names the profile's topic and consumer group. Default: the profile's name."""
+    transaction: str | None = None
+    """A name in [connections]. It gives the handler `job.db`."""
+    single_instance: bool = False
+    """Give all the profile's jobs one key."""
+    unpack: bool = False
+    """Decompress the payload before the handler sees it."""
+    unpack_limit: ByteSize | None = Field(default=None, gt=0)
+    """What an archive may unpack to. Default: 1 GB, or 200 times its size if that is more."""
+    encoding: str = "utf-8"
+    """The encoding of the profile's payload and output."""
+    backup_days: float = Field(default=7, ge=0, le=36_500)
+    """How long a payload is kept after its jobs have ended."""
+    retries: int = Field(default=0, ge=0)
+    """How often a failed job runs again by itself."""
+    retry_delay: float = Field(default=1, ge=0, le=86_400)
+    """The seconds before the first retry. The wait doubles each time."""
+    on_failure: Literal["hold", "continue"] = "hold"
+    """Whether a job that has spent its retries holds its key, or is kept as a dead letter."""
+    alert: str | None = None
+    """A profile to call when a job has spent its retries."""
+    lease: float = Field(default=10, ge=1, le=604_800)
+    """The seconds for which a job stays with a worker that the ledger does not hear from."""
+    timeout: float | None = Field(default=None, gt=0)
+    """The seconds after which a handler is stopped and its job fails."""
+    memory_limit: ByteSize | None = Field(default=None, gt=0)
+    """The resident memory, such as "2GB", at which a handler is stopped and its job fails."""
+
+    @field_validator("handler", mode="before")
+    @classmethod
+    def _name_function(cls, value: str | Callable[..., Any] | None) -> Any:
+        if not callable(value):
+            return value
+        module, name = value.__module__, getattr(value, "__qualname__", "<object>")
+        if module == "__main__":
+            module = Path(getattr(sys.modules[module], "__file__", "<prompt>")).stem
+        if "<" in module + name:
+            raise ValueError("a handler runs in another process, so it must be a module's top-level function")
+        return f"{module}:{name}"
+
+    @field_validator("encoding")
+    @classmethod
+    def _text_encoding(cls, value: str) -> str:
+        try:
+            "a".encode(codecs.lookup(value).name)
+        except LookupError:
+            raise ValueError(f'"{value}" is no text encoding; try "utf-8", "cp1252" or "utf-16"') from None
+        return value
+
+    @field_validator("routes")
+    @classmethod
+    def _name_routes(cls, routes: list[Route]) -> list[Route]:
+        """Message ids derive from route names, so each route gets one of its own."""
+        given = [route.name for route in routes if route.name]
+        named: dict[str, Route] = {}
+        for number, route in enumerate(routes, 1):
+            if route.name in named:
+                raise ValueError(f'two routes have the name "{route.name}"')
+            if (after := route.on_success or route.on_error) and after not in named:
+                raise ValueError(f'route {number} follows "{after}", which is no earlier route{suggestion(after, named)}')
+            name = stem = route.name or route.target or str(route.topic)
+            twins = 1
+            while not route.name and (name in named or name in given):
+                twins += 1
+                name = f"{stem}#{twins}"
+            named[name] = route.model_copy(update={"name": name})
+        return list(named.values())
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.handler is None) == (self.mongo_import is None):
+            raise ValueError('a profile needs either handler = "module:function" or a mongo_import table')
+        if self.mongo_import and (self.batch or self.transaction):
+            raise ValueError("an import takes neither batch nor transaction; its target is its database")
+        if self.batch and any(route.waits for route in self.routes):
+            raise ValueError("a batch cannot wait for a synchronous route; leave out one of them")
+        return self
+
+
+class Step(Profile):
+    """A profile as the engine runs it. An import is three steps: plan, load and finish."""
+
+    name: str
+    owner: str
+    """The profile in the project file that this step belongs to."""
+    topic: str
+    """The name of both its topic and its consumer group."""
+
+    @property
+    def topics(self) -> list[str]:
+        return list(dict.fromkeys([self.topic, *self.subscribe]))

@@ -1,0 +1,96 @@
+"""What `status`, `run` and `work` report."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+RunState = Literal["running", "held", "done", "cancelled", "published"]
+
+
+class Report(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True, defer_build=True)
+
+
+class JobStatus(Report):
+    """A job that is running, waiting or failed."""
+
+    id: str
+    profile: str
+    run: str | None
+    topic: str
+    partition: int
+    offset: int
+    key: str | None
+    counter: int | None
+    total: int | None
+    token: Any = None
+    attempt: int
+    age: float
+    """Seconds since the job last started or failed."""
+
+
+class Failure(JobStatus):
+    state: Literal["held", "dead", "retrying"]
+    """It holds its key, is a dead letter, or waits for its next retry."""
+    error: str
+    traceback: str | None
+    behind: int
+    """The messages in the ledger that wait behind it."""
+    command: str
+    """The command that lets it run again."""
+
+
+class StepProgress(Report):
+    """The calls of one run to one profile, or its events to one topic."""
+
+    name: str
+    total: int
+    done: int
+    skipped: int
+
+
+class RunStatus(Report):
+    id: str
+    state: RunState
+    """`published` is a lone event, which only its subscribers follow."""
+    started: datetime | None = None
+    ended: datetime | None = None
+    steps: list[StepProgress] = []
+    documents: int = 0
+    """The documents that its imports have loaded."""
+    failures: list[Failure] = []
+    """Its own failed jobs, and those of other runs that it waits behind."""
+    warnings: list[str] = []
+    summaries: list[dict[str, Any]] = []
+
+    @property
+    def ok(self) -> bool:
+        return self.state in ("done", "published")
+
+
+class GroupStatus(Report):
+    name: str
+    profile: str
+    in_project: bool
+    """False for work whose profile the project file lacks. It is left alone."""
+    topics: list[str]
+    lag: int
+    """Messages that are not finished: unread on the bus, or queued in the ledger."""
+    workers: int
+    running: list[JobStatus]
+    failed: int
+    failures: list[Failure]
+    """The oldest of the failed jobs."""
+    replaying: str | None = None
+    """The replay that the group's newer work waits for."""
+
+
+class Status(Report):
+    runs: list[RunStatus]
+    groups: list[GroupStatus]
+    warnings: list[str] = []
+
+    @property
+    def ok(self) -> bool:
+        return not any(group.failed for group in self.groups)

@@ -1,0 +1,83 @@
+"""Variables: their JSON form, their names across a route, and `{name}` in a key."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from tokenbus.contracts import limits
+from tokenbus.contracts.errors import DataError
+from tokenbus.contracts.text import suggestion
+
+PREFIX = "MSG_CALL_"
+PLACEHOLDER = re.compile(r"\{([^\W\d]\w*(?:\.\w+)*)\}")
+
+_encode = msgspec.json.Encoder().encode
+
+
+def to_json(value: Any, what: str) -> bytes:
+    try:
+        data = _encode(value)
+        if b"null" in data:  # msgspec writes NaN as null, which would change the value
+            json.dumps(value, allow_nan=False, default=str, skipkeys=True)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise DataError(f"{what} is not a JSON value: {error}") from None
+    return data
+
+
+def pack(variables: Mapping[str, Any]) -> bytes:
+    """The variables as one JSON object, within the limit."""
+    parts = {name: to_json(value, f'the variable "{name}"') for name, value in variables.items()}
+    data = _encode({name: msgspec.Raw(part) for name, part in parts.items()})
+    if len(data) > limits.VARIABLES_BYTES:
+        largest = max(parts, key=lambda name: len(parts[name]))
+        raise DataError(
+            f"the variables take {len(data):,} bytes, and the limit is {limits.VARIABLES_BYTES:,}; "
+            f'the largest is "{largest}": hand it on as a token list or through job.output()'
+        )
+    return data
+
+
+def called(name: str) -> str:
+    """The name under which a variable reaches the follow-up."""
+    return PREFIX + name.removeprefix(PREFIX)
+
+
+def handed_on(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """The variables under their follow-up names. A job's own win over those that it inherited."""
+    for name in variables:
+        if not isinstance(name, str):
+            raise DataError(f"the name of a variable must be text, not {name!r}")
+    inherited_first = sorted(variables, key=lambda name: not name.startswith(PREFIX))
+    return {called(name): variables[name] for name in inherited_first}
+
+
+def lookup(variables: Mapping[str, Any], path: str) -> Any:
+    """The value of `name` or `MSG_CALL_name`, or of a member of it, as in `range.start`."""
+    name, *members = path.split(".")
+    if name not in variables and called(name) not in variables:
+        known = (each.removeprefix(PREFIX) for each in variables)
+        raise DataError(f'the variable "{name}" is not set{suggestion(name, known)}')
+    value = variables[name if name in variables else called(name)]
+    for member in members:
+        if isinstance(value, Mapping) and member in value:
+            value = value[member]
+        elif isinstance(value, list | tuple) and member.isdecimal() and int(member) < len(value):
+            value = value[int(member)]
+        else:
+            raise DataError(f'"{path}" is not set: the variable "{name}" has no member "{member}"')
+    return value
+
+
+def fill(template: str, variables: Mapping[str, Any]) -> str:
+    """Put variables into a route's key."""
+
+    def text(match: re.Match[str]) -> str:
+        value = lookup(variables, match[1])
+        if not isinstance(value, str | int | float):
+            raise DataError(f'a key needs text or a number, and "{match[1]}" is a {type(value).__name__}')
+        return str(value)
+
+    return PLACEHOLDER.sub(text, template)
