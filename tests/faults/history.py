@@ -1,0 +1,79 @@
+"""What the handlers wrote, and what the harness did meanwhile. All times are of the monotonic clock."""
+
+import json
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from sys import intern
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    start: float
+    pid: int
+    profile: str
+    run: int
+    lane: int
+    position: int
+    fact: str | None = None  # the token list and the number of lanes that it came from
+    end: float | None = None
+    succeeded: bool = False
+
+    @property
+    def job(self):
+        return self.profile, self.run, self.lane, self.position
+
+    def __str__(self):
+        return f"{self.job} in process {self.pid} from {self.start:.3f} to {self.end and round(self.end, 3)}"
+
+
+class History:
+    def __init__(self):
+        self.attempts = []
+        self.done = set()  # jobs whose handler has returned
+        self.complaints = []
+        self.current = {}  # by process id
+        self.freezes = []  # (process id, from, to)
+        self.orphans = []  # (process id, when its supervisor was killed)
+        self.ledger_crashes = []
+        self.rest = b""
+
+    def read(self, data):
+        *lines, self.rest = (self.rest + data).split(b"\n")
+        for line in lines:
+            # A process killed in the middle of its write leaves half a line before the next one.
+            while True:
+                try:
+                    self.add(*json.loads(line))
+                    break
+                except json.JSONDecodeError:
+                    line = line[line.index(b"[", 1) :]
+
+    def add(self, when, pid, kind, *fields):
+        if kind == "start":
+            self.current[pid] = Attempt(when, pid, *(intern(f) if isinstance(f, str) else f for f in fields))
+            self.attempts.append(self.current[pid])
+        elif kind in ("end", "failed"):
+            attempt = self.current.pop(pid)
+            attempt.end, attempt.succeeded = when, kind == "end"
+            if attempt.succeeded:
+                self.done.add(attempt.job)
+        elif kind == "batch":
+            self.done.update(("bulk", run, 0, position) for run, position in fields[0])
+        else:
+            self.complaints.append(fields[0])
+
+    def by(self, key):
+        groups = defaultdict(list)
+        for attempt in sorted(self.attempts, key=lambda attempt: attempt.start):
+            groups[key(attempt)].append(attempt)
+        return groups
+
+    def thawed(self):
+        """For each freeze of a process, the one attempt that it was in or was about to begin."""
+        processes, found = self.by(lambda attempt: attempt.pid), set()
+        for pid, frozen, _ in self.freezes:
+            later = (a for a in processes[pid] if (a.end or math.inf) > frozen)
+            if attempt := next(later, None):
+                found.add(attempt)
+        return found

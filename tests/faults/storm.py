@@ -1,0 +1,96 @@
+"""Runs sites side by side, spreads their faults evenly over their jobs, and checks the outcome."""
+
+import random
+import sched
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from tests.faults.faults import Faults, Servers
+from tests.faults.site import Site
+from tests.faults.workload import Workload
+
+# The bus, the ledger and the database behind job.db.
+STORES = [
+    "embedded-sqlite-sqlite",
+    "embedded-postgres-postgres",
+    "kafka-sqlite-postgres",
+    "kafka-postgres-sqlite",
+]
+
+
+@dataclass
+class Plan:
+    """The seed fixes the faults, their order and their lengths; the moment within a job is the machine's."""
+
+    faults: dict[str, list[str]]  # for each site's stores
+    runs: int  # on each site
+    seed: int = 1
+    workload: Workload = field(default_factory=Workload)
+    lease: float = 2
+    freezes: tuple = (0.2, 0.9, 1.3, 2)  # their lengths, in leases
+    patience: float = 120  # seconds with no job finished before a site counts as stuck
+    sabotage: str = ""  # a function of project/sabotage.py
+
+
+@dataclass
+class Outcome:
+    violations: list[str]
+    faults: Counter
+    jobs: int
+    attempts: int
+
+
+class Course:
+    """One site's way through its faults."""
+
+    def __init__(self, site, timers):
+        self.site, self.names = site, deque(site.plan.faults[site.name])
+        self.total, self.dealt = len(self.names), Counter()
+        dice = random.Random(f"{site.plan.seed} {site.name}")
+        self.faults = Faults(site, dice, lambda seconds, action: timers.enter(seconds, 0, action))
+        self.best, self.moved, self.stuck = 0, time.monotonic(), False
+
+    def step(self):
+        """Return whether the site is still at work."""
+        site, now = self.site, time.monotonic()
+        site.tend()
+        if site.progress > self.best:
+            self.best, self.moved = site.progress, now
+        elif site.progress < 1 and now - self.moved > site.plan.patience and not self.stuck:
+            site.problems.append(f"stuck: no job finished for {site.plan.patience} s after {self.moved:.3f}")
+            self.stuck = True
+        if self.stuck or site.progress >= 1:
+            return False
+        # The last fault falls well before the last job.
+        if self.names and site.progress > 0.9 * (self.dealt.total() + 0.5) / self.total:
+            if getattr(self.faults, self.names[0])():
+                self.dealt[self.names[0]] += 1
+                with open(site.folder / "logs/faults.log", "a") as log:
+                    print(f"{now:.3f} {time.strftime('%X')} {self.names.popleft()}", file=log)
+            else:
+                self.names.rotate(-1)
+        return True
+
+
+def storm(plan, folder, report=lambda line: None):
+    timers, sites = sched.scheduler(time.monotonic), []
+    with Servers() as servers:
+        for stores in plan.faults:
+            sites.append(Site(stores, folder, servers, plan))
+            servers.callback(sites[-1].close)
+            if sites[-1].ledger == "postgres":
+                sites[-1].history.ledger_crashes = servers.crashes
+        courses, next_report = [Course(site, timers) for site in sites], 0
+        while sum(course.step() for course in courses) or servers.busy or not timers.empty():
+            timers.run(blocking=False)
+            if time.monotonic() > next_report:
+                next_report = time.monotonic() + 30
+                report(", ".join(f"{c.site.name} {c.site.progress:.0%} ({c.dealt.total()})" for c in courses))
+            time.sleep(0.03)
+        return Outcome(
+            [f"{site.name}: {line}" for site in sites for line in site.finish()],
+            sum((course.dealt for course in courses), Counter()),
+            sum(len(site.history.done) for site in sites),
+            sum(len(site.history.attempts) for site in sites),
+        )

@@ -1,0 +1,26 @@
+from dataclasses import dataclass
+
+WRITERS = ["write", "branch", "report", "summary", "bulk"]  # the profiles with job.db
+
+
+@dataclass(frozen=True)
+class Workload:
+    """How many calls of each route, and how many events, one run has."""
+
+    write: int = 700
+    shared: int = 500
+    branch: int = 8
+    awaited: int = 60
+    events: int = 600
+    slow: int = 1
+    slow_seconds: float = 1
+
+    def jobs(self):
+        """Profile by profile, the number of jobs in a run."""
+        calls = {name: getattr(self, name) for name in ("write", "shared", "branch", "awaited", "slow")}
+        once = dict.fromkeys(["split", "after", "report", "summary"], 1)
+        return calls | once | {"leaf": sum(range(self.branch)), "audit": self.events, "bulk": self.events}
+
+    @property
+    def size(self):
+        return sum(self.jobs().values())
