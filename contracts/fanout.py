@@ -69,6 +69,8 @@ class FanOut(Struct, kw_only=True, omit_defaults=True):
     """The stored file that holds them otherwise."""
     payload: str | None = None
     headers: list[tuple[str, bytes]] = []
+    encoding: str | None = None
+    """What lines, which are spooled as UTF-8, are sent as."""
 
     key: bytes | None = None
     carries_key: bool = False
@@ -88,9 +90,7 @@ class FanOut(Struct, kw_only=True, omit_defaults=True):
     closer: "FanOut | None" = None
     """A job to run once when the scope has ended, before the scope's on_complete."""
     closes: str | None = None
-    skipped: list[str] = []
-    """For a closing job: the profiles of which a job under the scope was skipped."""
-    cancelled: bool = False
+    """For a closing job: its scope."""
 
     @property
     def call_files(self) -> list[str]:

@@ -7,18 +7,20 @@ from functools import lru_cache
 from typing import Any, Protocol
 from urllib.parse import quote, unquote
 
-from msgspec import Struct
+from msgspec import Struct, json
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tokenbus.contracts import limits
 from tokenbus.contracts.errors import DataError
-from tokenbus.contracts.fanout import FanOut
+from tokenbus.contracts.fanout import FanOut, derive_id
 from tokenbus.contracts.text import printable
 
 CALL_TYPE = b"tokenbus.call.v1"
 EVENT_TYPE = b"tokenbus.event.v1"
 OWN_HEADERS = frozenset({"ce_specversion", "ce_type", "ce_source", "ce_id", "ce_sequence"})
 SINGLE_KEY = b"single_instance"
+LONE_RUN = "event-"
+"""How the id of a run starts that is one event, of which the ledger keeps no record."""
 
 Headers = Sequence[tuple[str, bytes | None]]
 Outgoing = tuple[bytes | None, bytes | None, Headers]
@@ -80,6 +82,17 @@ class Message(Struct, array_like=True, omit_defaults=True, gc=False):
             return f"{self.fanout}-{self.counter}"
         return f"{topic}-{partition}-{self.offset}-{self.timestamp}"
 
+    def job_id(self, group: str, topic: str, partition: int, replay: str) -> str:
+        return derive_id(group, self.identify(topic, partition), replay)
+
+    def run_id(self, topic: str, partition: int) -> str:
+        """Another client's record starts a run of its own."""
+        return self.run or LONE_RUN + derive_id(self.identify(topic, partition))
+
+    @property
+    def token(self) -> Any:
+        return json.decode(self.value).get("token") if self.kind == Kind.CALL and self.value else None
+
     def refused(self, why: str) -> "Message":
         """The same record as a dead letter: it belongs to no run, and holds no key."""
         problem = f"the message at offset {self.offset} cannot be read: {printable(why)}"
@@ -125,6 +138,8 @@ def encode(fanout: FanOut, lane: int, items: Iterable[tuple[int, bytes]]) -> lis
         payload = b',"payload":"%s"' % fanout.payload.encode() if fanout.payload else b""
         value = b'{"counter":%d' + payload + (b"%s}" if fanout.form == "single" else b',"token":%s}')
         items = [(counter, value % (counter, token)) for counter, token in items]
+    elif fanout.encoding:
+        items = [(counter, line.decode().encode(fanout.encoding)) for counter, line in items]
     return [
         (key, item, [*shared, ("ce_id", name % counter), ("ce_sequence", b"%012d" % counter)])
         for counter, item in items

@@ -1,0 +1,129 @@
+"""`retry`, `skip` and `cancel`."""
+
+import secrets
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tokenbus.backends.ledger import claims, fanouts, outcomes, slices
+from tokenbus.backends.ledger.connection import Tx
+from tokenbus.backends.ledger.fanouts import Halt
+from tokenbus.backends.ledger.slices import Slice
+from tokenbus.contracts.fanout import FanOut, Target, derive_id
+
+_STANDING = "(state IN ('failed', 'dead') OR state = 'ready' AND spent > 0 AND due > :now)"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A run, or a profile's groups with or without a key, or one job."""
+
+    run: str | None = None
+    groups: tuple[str, ...] = ()
+    key: bytes | None = None
+    job: str | None = None
+
+    def rows(self, tx: Tx, condition: str) -> Iterator[Any]:
+        """Each is read afresh, since acting on one may change the next."""
+        given = {"job_run = :run": self.run, "grp IN :groups": self.groups, "job = :job": self.job}
+        where = [condition, *(test for test, value in given.items() if value)]
+        where += ["job_key = :key"] if self.key is not None else []
+        sql = f"FROM slices WHERE {' AND '.join(where)}"
+        values = {"run": self.run, "groups": list(self.groups), "key": self.key, "job": self.job}
+        # Callers first: they take their failed calls with them.
+        for slice_id in tx.column(f"SELECT id {sql} ORDER BY waits_for IS NULL, fails IS NOT NULL, id", **values):
+            if row := tx.one(f"SELECT * {sql} AND id = :id", id=slice_id, **values):
+                yield row
+
+
+def retry(tx: Tx, selection: Selection, single: Collection[str]) -> int:
+    count = 0
+    for row in selection.rows(tx, _STANDING):
+        outcomes.free(tx, row, tx.now, single=row.grp in single)
+        count += row.span
+    if count:
+        tx.run("UPDATE meta SET value = :value WHERE name = 'retried'", value=secrets.token_hex(8))
+    return count
+
+
+def skip(tx: Tx, selection: Selection) -> int:
+    return sum(_skip(tx, row) for row in selection.rows(tx, _STANDING))
+
+
+def _skip(tx: Tx, row: Any) -> int:
+    if row.waits_for:  # its route has ended, so the calls after the failed one never run
+        tx.run("UPDATE fanouts SET halt = 1 WHERE id = :id AND halt = 0 AND state = 'open'", id=row.waits_for)
+    if row.fails:
+        tx.update("fanouts", row.fails, answered=0)
+    tx.run("UPDATE failures SET skipped = 1 WHERE job = :job", job=row.job)
+    piece = Slice(tx, row)
+    last = piece.messages[: row.span][-1].offset
+    count = piece.pass_over(lambda message: message.offset <= last)
+    piece.release()
+    for call in outcomes.failed_calls(tx, row.waits_for) if row.waits_for else ():
+        _skip(tx, call)
+    return count
+
+
+def cancel_run(tx: Tx, run: str) -> int:
+    """Gives the number of calls that had not ended."""
+    if not tx.value("SELECT 1 FROM fanouts WHERE run = :run", run=run):  # a lone event
+        fanouts.start(tx, FanOut(id=derive_id("cancel", run), run=run, target=Target("-"), total=0))
+    elif not tx.value("SELECT 1 FROM fanouts WHERE run = :run AND (state <> 'done' OR grp IS NULL)", run=run):
+        return 0
+    count = _halt(tx, "run = :run", Halt.RUN_CANCELLED, run=run)
+    fanouts.release_readers(tx, "fanout IN (SELECT id FROM fanouts WHERE run = :run)", run=run)
+    _sweep(tx, "(run = :run OR job_run = :run)", run=run)
+    return count
+
+
+def cancel_groups(tx: Tx, selection: Selection, ends: Mapping[tuple[str, str], Mapping[int, int]]) -> int:
+    """Drop what the groups have not run, up to the given ends of their topics."""
+    values = {"groups": list(selection.groups), "key": selection.key}
+    keyed = "" if selection.key is None else " AND (key = :key OR id = :own_key)"
+    own_key = (selection.key or b"")[:20].decode("ascii", "ignore")  # a fan-out's own key starts with its id
+    count = _halt(tx, f"state = 'open' AND grp IN :groups{keyed}", Halt.CANCELLED, own_key=own_key, **values)
+    for (group, topic), parts in ends.items():
+        drop = {"grp": group, "topic": topic, "key": selection.key}
+        tx.insert("drops", *({**drop, "part": part, "upto": end} for part, end in parts.items() if end))
+    return max(count, _sweep(tx, "grp IN :groups", **values))
+
+
+def forget_groups(tx: Tx, groups: list[str]) -> None:
+    """For a profile that has left the project: it no longer keeps messages or payloads."""
+    slices.remove(tx, tx.all("SELECT * FROM slices WHERE grp IN :groups AND state <> 'running'", groups=groups))
+    fanouts.release_readers(tx, "grp IN :groups", groups=groups)
+    for table in ("subscriptions", "cursors", "drops"):
+        tx.run(f"DELETE FROM {table} WHERE grp IN :groups", groups=groups)
+
+
+def _halt(tx: Tx, where: str, halt: Halt, **values: Any) -> int:
+    """Closing jobs still run, since they clean up."""
+    left = "CASE WHEN state = 'open' AND grp IS NOT NULL THEN total - done - skipped ELSE 0 END"
+    sql = f"UPDATE fanouts SET halt = :halt, unsent = 0 WHERE {where} AND halt < :halt AND role <> 'closing'"
+    return sum(tx.column(f"{sql} RETURNING {left}", halt=int(halt), **values))
+
+
+def _sweep(tx: Tx, where: str, **values: Any) -> int:
+    """Clear cancelled messages from the queues now, rather than when a runner meets them."""
+    count = 0
+    for slice_id in tx.column("SELECT id FROM slices WHERE state = 'running'"):
+        piece = Slice(tx, tx.one("UPDATE slices SET stop = stop WHERE id = :id RETURNING *", id=slice_id))
+        if offsets := claims.doomed(piece):
+            tx.update("slices", slice_id, stop=2 if piece.row.pos in offsets else max(piece.row.stop, 1))
+    for slice_id in tx.column(f"SELECT id FROM slices WHERE {where} AND state <> 'running' ORDER BY id DESC LIMIT 200", **values) + tx.column(
+        f"SELECT id FROM slices WHERE {where} AND state IN ('ready', 'waiting', 'failed', 'dead')", **values
+    ):
+        if not (row := tx.one("SELECT * FROM slices WHERE id = :id", id=slice_id)):
+            continue
+        piece = Slice(tx, row)
+        first = piece.messages[0]
+        dropped = claims.drop_cancelled(piece)
+        count += dropped
+        closing = fanouts.get(tx, first.fanout) if row.state == "failed" else None
+        if row.state not in ("behind", "dead") and (first not in piece.messages[:1] or (closing and closing.closes)):
+            piece.release()
+        elif dropped:
+            piece.save()
+    fanouts.end_cancelled(tx)
+    return count
