@@ -91,6 +91,8 @@ class FanOut(Struct, kw_only=True, omit_defaults=True):
     """A job to run once when the scope has ended, before the scope's on_complete."""
     closes: str | None = None
     """For a closing job: its scope."""
+    routes: bool = True
+    """False for a replay whose jobs take no routes."""
 
     @property
     def call_files(self) -> list[str]:

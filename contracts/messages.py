@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 from enum import IntEnum
 from functools import lru_cache
 from typing import Any, Protocol
@@ -26,6 +27,7 @@ Headers = Sequence[tuple[str, bytes | None]]
 Outgoing = tuple[bytes | None, bytes | None, Headers]
 """A record to send: key, value, headers."""
 
+_YEAR_9999 = 253_402_214_400
 _SOURCE = re.compile(rb"/tokenbus/([\w%.~-]{1,2400})(?:/([0-9a-f]{20})/(\d{1,5}))?")
 
 
@@ -88,6 +90,11 @@ class Message(Struct, array_like=True, omit_defaults=True, gc=False):
     def run_id(self, topic: str, partition: int) -> str:
         """Another client's record starts a run of its own."""
         return self.run or LONE_RUN + derive_id(self.identify(topic, partition))
+
+    @property
+    def time(self) -> datetime:
+        """Another client may have written any number here."""
+        return datetime.fromtimestamp(min(max(self.timestamp, 0) / 1000, _YEAR_9999), UTC)
 
     @property
     def token(self) -> Any:

@@ -1,4 +1,4 @@
-"""What `status`, `run` and `work` report."""
+"""What the commands report."""
 
 from datetime import datetime
 from typing import Any, Literal
@@ -94,3 +94,23 @@ class Status(Report):
     @property
     def ok(self) -> bool:
         return not any(group.failed for group in self.groups)
+
+
+class Replay(Report):
+    run: str | None
+    """None for a dry run."""
+    messages: int
+
+
+class StoredMessage(Report):
+    """A message as `tail` shows it."""
+
+    partition: int
+    offset: int
+    time: datetime
+    key: bytes | None
+    value: bytes | None
+    headers: list[tuple[str, bytes | None]]
+    run: str | None
+    counter: int | None
+    token: Any = None

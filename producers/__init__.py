@@ -1,0 +1,1 @@
+"""What puts messages on the bus: publish, token lists, routes, re-encoding, the relay and replay."""

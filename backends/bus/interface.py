@@ -1,7 +1,7 @@
 """What the engine asks of a bus. Every method raises OutageError within seconds when the bus is away."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tokenbus.contracts.errors import TokenbusError
@@ -75,7 +75,7 @@ class Bus(ABC):
     @abstractmethod
     async def close(self) -> None: ...
 
-    async def scan(self, topic: str, ranges: Mapping[int, Bounds]) -> AsyncIterator[tuple[int, list[Record]]]:
+    async def scan(self, topic: str, ranges: Mapping[int, Bounds]) -> AsyncGenerator[tuple[int, list[Record]], None]:
         """The records within the ranges, in order for each partition."""
         ends = {partition: end for partition, (start, end) in ranges.items() if start < end}
         if not ends:

@@ -89,10 +89,9 @@ def held(tx: Tx, epoch: int, known: list[Message] | None = None) -> Slice | None
     return piece
 
 
-def release(tx: Tx, claim: Claim, *, slow: bool = False, pause: float = 0, started: bool = False) -> None:
+def release(piece: Slice, *, slow: bool = False, pause: float = 0, started: bool = False) -> None:
     """End a turn. Slow jobs of many keys are spread out if other runners would have nothing to do."""
-    if not (piece := held(tx, claim.epoch, claim.messages)):
-        return
+    tx = piece.tx
     if slow and piece.row.sharing == Sharing.PARTITION and not any_ready(tx, [piece.place.grp]):
         piece.hand_over(_can_leave)
     piece.job["attempt"] += started
@@ -125,6 +124,5 @@ def take_back(tx: Tx, where: str, **values: Any) -> int:
     epochs = tx.column(f"SELECT epoch FROM slices s WHERE state = 'running' AND {where}", **values)
     for epoch in epochs:
         if piece := held(tx, epoch):
-            piece.job["attempt"] += piece.job["plan"] is None
-            piece.release()
+            release(piece, started=piece.job["plan"] is None)
     return len(epochs)

@@ -43,8 +43,8 @@ def positions(tx: Tx, group: str, topic: str) -> dict[int, int]:
 
 
 def unfinished_from(tx: Tx, group: str, topic: str) -> dict[int, int]:
-    """For each partition, the offset before which all is finished or kept as a dead letter."""
-    first = """(SELECT min(s.pos) FROM slices s WHERE s.grp = c.grp AND s.topic = c.topic AND s.part = c.part
+    """For each partition, the offset before which all is finished or a dead letter, and on disk as such."""
+    first = """(SELECT min(s.low) FROM slices s WHERE s.grp = c.grp AND s.topic = c.topic AND s.part = c.part
                 AND s.state <> 'dead' AND s.replay = '')"""
     rows = tx.all(f"SELECT part, pos, {first} FROM cursors c WHERE {_HERE}", grp=group, topic=topic)
     return {part: position if low is None else min(low, position) for part, position, low in rows}

@@ -1,10 +1,13 @@
 """Who still needs each stored file. A file is named here before it is written, so none is left behind."""
 
+import secrets
 from collections.abc import Iterable
 
 from tokenbus.backends.ledger.connection import Tx
+from tokenbus.backends.processes import Identity
 
 _DOOMED = -1.0
+_PUBLISHER = "publisher|"
 
 
 def register(tx: Tx, name: str, holder: str) -> None:
@@ -25,6 +28,21 @@ def release(tx: Tx, holder: str, days: float = 0) -> None:
             " WHERE name = :name AND coalesce(keep_until, 0) >= 0",
             [{"name": name, "days": float(days), "time": tx.now} for name in names],
         )
+
+
+def publisher(now: float, process: Identity) -> str:
+    """A holder for the files of a publish that is not yet in the outbox."""
+    return f"{_PUBLISHER}{now}|{secrets.token_hex(4)}|{process}"
+
+
+def abandoned(tx: Tx) -> list[str]:
+    """The holders whose publisher has died. For another host's, only a week's silence says so."""
+    sql = "SELECT DISTINCT holder FROM holds WHERE holder >= 'publisher' AND holder < 'publishes'"
+    return [
+        holder
+        for holder in tx.column(sql)
+        if float(holder.split("|")[1]) < tx.now - 7 * 86400 or Identity.parse(holder).gone
+    ]
 
 
 def missing(tx: Tx, names: set[str]) -> set[str]:

@@ -16,8 +16,21 @@ def remember_topic(tx: Tx, name: str, identity: str) -> None:
     tx.insert("topics", row, conflict="ON CONFLICT (name) DO UPDATE SET identity = :identity")
 
 
+def bus_identity(tx: Tx) -> str | None:
+    identity: str | None = tx.value("SELECT value FROM meta WHERE name = 'bus'")
+    return identity
+
+
+def remember_bus(tx: Tx, identity: str) -> None:
+    tx.insert("meta", {"name": "bus", "value": identity}, conflict="ON CONFLICT (name) DO UPDATE SET value = :value")
+
+
 def own_topics(tx: Tx) -> dict[str, str]:
     return dict(tx.all("SELECT name, identity FROM topics"))
+
+
+def mark_trimmed(tx: Tx, topic: str, before: float) -> None:
+    tx.run("UPDATE topics SET trimmed = :before WHERE name = :name", name=topic, before=before)
 
 
 def finished_before(tx: Tx, topic: str, limits: dict[int, int]) -> dict[int, int]:

@@ -88,3 +88,16 @@ def abandon(tx: Tx, replay_id: str) -> None:
 
 def stalled(tx: Tx) -> list[str]:
     return tx.column("SELECT fanout FROM gates WHERE staging_until < :now")
+
+
+def messages_of(tx: Tx, run: str, topic: str, read_by: str | None) -> int:
+    """How many messages a run has sent to a topic; with `read_by`, those that this group has taken in."""
+    count = "CASE WHEN grp = :grp THEN taken ELSE 0 END" if read_by else "sent"
+    sql = f"SELECT sum({count}) FROM fanouts WHERE run = :run AND topic = :topic AND role <> 'replay'"
+    return int(tx.value(sql, run=run, topic=topic, grp=read_by) or 0)
+
+
+def trimmed_before(tx: Tx, topic: str) -> float | None:
+    """For a topic that Tokenbus trims: the time before which its records may be gone."""
+    time: float | None = tx.value("SELECT trimmed FROM topics WHERE name = :name", name=topic)
+    return time

@@ -75,8 +75,8 @@ def _replaying(tx: Tx, group: str) -> str | None:
     return run
 
 
-def has_stopped(tx: Tx, run: str) -> bool:
-    return not is_unfinished(tx, run) or bool(blockers(tx, run))
+def any_failed(tx: Tx) -> bool:
+    return bool(tx.value("SELECT 1 FROM slices WHERE state IN ('failed', 'dead') LIMIT 1"))
 
 
 def at_rest(tx: Tx, subscriptions: list[tuple[str, str]]) -> dict[tuple[str, str], tuple[str | None, set[int], dict[int, int]]] | None:
@@ -167,8 +167,7 @@ def run_status(tx: Tx, config: Config, run: str) -> RunStatus | None:
     failing = list(tx.all(f"SELECT * FROM slices WHERE {_FAILING} AND job_run = :run ORDER BY id LIMIT {SHOWN}", run=run))
     state: RunState = "done" if steps else "published"
     if any(step.unfinished for step in steps):
-        any_failed = tx.value("SELECT 1 FROM slices WHERE state IN ('failed', 'dead') LIMIT 1")
-        blocking = blockers(tx, run) if any_failed else None
+        blocking = blockers(tx, run) if any_failed(tx) else None
         state = "held" if blocking else "running"
         failing += [row for row in blocking or () if row.job_run != run]
     if any(step.halt == 3 or (step.halt == 2 and step.awaited and state == "done") for step in steps):

@@ -52,7 +52,7 @@ class Database(Server):
     def commit(self, connection: Connection, receipts: list[Receipt]) -> None:
         """Insert the receipts and commit. A receipt that is there already is an IntegrityError."""
         connection.execute(RECEIPTS.insert(), [{"job": job, "plan": plan} for job, plan in receipts])
-        connection.commit()
+        Connection.commit(connection)  # a job's own connection refuses it
 
     @abstractmethod
     def evict(self, session: str) -> None:

@@ -69,7 +69,7 @@ class Target(Database):
             _checked(driver.pgconn.exec_(self._receipts + rows.encode() + (b"" if idle else b";COMMIT")))
         except psycopg.IntegrityError as error:
             raise IntegrityError(None, None, error) from None
-        connection.commit()
+        Connection.commit(connection)
 
     def evict(self, session: str) -> None:
         end = text("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = :session")

@@ -35,7 +35,7 @@ def index(name: str, columns: str, where: str | None = None, unique: bool = Fals
 def upgrade() -> None:
     table("meta", "name", name=TEXT, value=TEXT)
     op.execute(f"INSERT INTO meta VALUES ('id', '{secrets.token_hex(8)}'), ('retried', '')")
-    table("topics", "name", name=TEXT, identity=TEXT)  # those that Tokenbus created
+    table("topics", "name", name=TEXT, identity=TEXT, trimmed=REAL)  # those that Tokenbus created
 
     table("workers", "id", id=TEXT, host=TEXT, pid=NUMBER, born=REAL, renewed=REAL, lease=REAL, idle=0, groups=TEXT)
     table("subscriptions", "grp topic", grp=TEXT, topic=TEXT, profile=TEXT, days=REAL, reader=TEXT, identity=TEXT)

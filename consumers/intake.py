@@ -1,0 +1,121 @@
+"""The intake copies one topic into the ledger for one group, while runners are short of work."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from tokenbus.backends.bus import OutOfRangeError, Reader, TopicInfo
+from tokenbus.backends.ledger import cursors
+from tokenbus.backends.stores import Stores
+from tokenbus.consumers.outages import Outages
+from tokenbus.contracts import messages
+from tokenbus.contracts.errors import OutageError
+from tokenbus.contracts.profile import Step
+
+_LOOK_SECONDS = 3
+_COMMIT_SECONDS = 1
+_RECOMMIT_SECONDS = 3600  # Kafka forgets the offsets of a group that it does not hear from
+_PLENTY = 2000
+
+
+class Intake:
+    def __init__(self, stores: Stores, step: Step, topic: str, queued: Callable[[], None], runners_idle: Callable[[], bool]) -> None:
+        self._stores, self._step, self._topic = stores, step, topic
+        self._queued, self._runners_idle = queued, runners_idle
+        self._reader: Reader | None = None
+        self._positions: dict[int, int] = {}
+        self._committed: dict[int, int] = {}
+        self.placed = asyncio.Event()
+
+    async def run(self, outages: Outages) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_committing(outages))
+            while True:
+                await outages.persist(lambda: self._read(outages), witness=self)
+
+    async def open(self) -> TopicInfo:
+        stores, group, topic = self._stores, self._step.topic, self._topic
+        known = await stores.ledger.reading(cursors.identity, group, topic)
+        info = await stores.bus.describe(topic)
+        if not info and known and topic != group:  # whoever deleted it may be making it anew
+            raise OutageError(f'the topic "{topic}"', "it has been deleted")
+        info = info or await stores.ensure(topic)
+        seen = await stores.ledger.reading(cursors.positions, group, topic)
+        bounds = await stores.bus.bounds(topic)
+        if await stores.bus.describe(topic) != info:
+            raise OutageError(f'the topic "{topic}"', "it is being changed")
+        self._positions = await stores.ledger.writing(cursors.place, self._step, topic, info.identity, bounds, seen)
+        self._committed = {}
+        self._reader = await stores.bus.reader(topic, self._positions, group)
+        self.placed.set()
+        self._queued()
+        return info
+
+    async def take(self, info: TopicInfo, partitions: set[int], timeout: float) -> int | None:
+        """Queue what the bus has, and give its count. None when the reader has to be opened anew."""
+        assert self._reader
+        try:
+            fetched = await self._reader.poll(partitions, timeout)
+        except OutOfRangeError:
+            return None
+        if not fetched:
+            return 0
+        if await self._stores.bus.describe(self._topic) != info:  # offsets of a new topic would pass for the old one's
+            return None
+        reads = {part: (self._positions[part], each.position, messages.decode(each.records)) for part, each in fetched.items()}
+        if not await self._stores.ledger.writing(cursors.take_in, self._step, self._topic, info.identity, reads):
+            return None
+        self._positions |= {part: each.position for part, each in fetched.items()}
+        self._queued()
+        return sum(len(each.records) for each in fetched.values())
+
+    async def _read(self, outages: Outages) -> None:
+        try:
+            info = await self.open()
+            outages.over(self)
+            crowded, unchecked, looked = set[int](), _PLENTY, time.monotonic()
+            while True:
+                if crowded or unchecked >= _PLENTY:
+                    crowded = await self._stores.ledger.reading(
+                        cursors.crowded, self._step.topic, self._topic, runners_idle=self._runners_idle()
+                    )
+                    unchecked = 0
+                wait = (0.02 if not self._runners_idle() else 0.1) if crowded else _LOOK_SECONDS
+                if not (partitions := self._positions.keys() - crowded):
+                    await asyncio.sleep(wait)
+                elif (count := await self.take(info, partitions, wait)) is None:
+                    return
+                else:
+                    unchecked += count and max(count, 100)
+                if time.monotonic() > looked + _LOOK_SECONDS - 0.1:  # in an outage, a poll only looks idle
+                    if await self._stores.bus.describe(self._topic) != info:
+                        return
+                    looked = time.monotonic()
+        finally:
+            await self.close()
+
+    async def commit(self) -> None:
+        """The committed offset trails the unfinished work, so that Kafka's own tools show the true lag."""
+        if self._reader and self._committed != self._positions:
+            reader = self._reader
+            offsets = await self._stores.ledger.reading(cursors.unfinished_from, self._step.topic, self._topic)
+            if offsets != self._committed:
+                await reader.commit(offsets)
+                self._committed = offsets
+
+    async def _keep_committing(self, outages: Outages) -> None:
+        while True:
+            for _ in range(_RECOMMIT_SECONDS // _COMMIT_SECONDS):
+                await asyncio.sleep(_COMMIT_SECONDS)
+                await outages.persist(self.commit)
+            self._committed = {}
+
+    async def last_commit(self) -> None:
+        with suppress(OutageError, TimeoutError):
+            await asyncio.wait_for(self.commit(), 3)
+
+    async def close(self) -> None:
+        reader, self._reader = self._reader, None
+        if reader:
+            await reader.close()

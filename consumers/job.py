@@ -1,0 +1,144 @@
+"""What a handler gets."""
+
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, BinaryIO, TextIO, TypeVar
+
+from pydantic import BaseModel
+
+from tokenbus.consumers.context import Context, StepView
+from tokenbus.consumers.payload import Payload
+from tokenbus.contracts.errors import UsageError
+from tokenbus.contracts.messages import OWN_HEADERS, Headers, Message
+from tokenbus.producers.recode import text_reader
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="surrogateescape")
+
+
+class Job:
+    """One execution of a profile, on one payload with variables."""
+
+    # A batch makes hundreds of thousands of these a second, so all else is worked out when asked for.
+    __slots__ = ("_context", "_message", "_vars")
+
+    def __init__(self, message: Message, context: Context) -> None:
+        self._message = message
+        self._context = context
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id} of {self.profile}>"
+
+    @property
+    def id(self) -> str:
+        """The same on every attempt."""
+        return self._context.place.job_id(self._message)
+
+    @property
+    def message_id(self) -> str:
+        """The same on every attempt and in every replay."""
+        return self._message.identify(self._context.place.topic, self._context.place.part)
+
+    @property
+    def run(self) -> str:
+        return self._context.place.run_id(self._message)
+
+    @property
+    def profile(self) -> str:
+        return self._context.step.name
+
+    @property
+    def topic(self) -> str:
+        return self._context.place.topic
+
+    @property
+    def attempt(self) -> int:
+        """From 1. It also counts starts that a crash or an outage cut short."""
+        return self._context.attempt
+
+    @property
+    def replayed(self) -> bool:
+        return bool(self._context.place.replay)
+
+    @property
+    def token(self) -> Any:
+        """The current token; None without a token list."""
+        return self._message.token
+
+    @property
+    def counter(self) -> int:
+        """The number of the call in its fan-out, from 1."""
+        return self._message.counter or 1
+
+    @property
+    def key(self) -> str | None:
+        """The key as text. Bytes that are not UTF-8 become surrogates; `raw_key` has them as they are."""
+        return None if self._message.key is None else _text(self._message.key)
+
+    @property
+    def raw_key(self) -> bytes | None:
+        return self._message.key
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """The headers as text. Of a repeated one, the last; `raw_headers` has them all."""
+        return {name: _text(value or b"") for name, value in self.raw_headers}
+
+    @property
+    def raw_headers(self) -> Headers:
+        message = self._message
+        return [header for header in message.headers if not (message.run and header[0] in OWN_HEADERS)]
+
+    @property
+    def timestamp(self) -> datetime:
+        return self._message.time
+
+    @property
+    def vars(self) -> dict[str, Any]:
+        """The job's variables. Its routes hand them on as `MSG_CALL_<name>`."""
+        try:
+            return self._vars
+        except AttributeError:
+            pass
+        self._vars: dict[str, Any] = self._context.variables(self._message)
+        return self._vars
+
+    def open(self) -> BinaryIO:
+        """The payload as a seekable stream; of a chunk, the header and its own bytes. Empty when there is none."""
+        return Payload(self._message, self._context).open()
+
+    def open_text(self) -> TextIO:
+        """The payload in the profile's encoding, without a BOM and with its line ends as they are."""
+        return text_reader(self.open(), self._context.step.encoding)
+
+    def read(self) -> bytes:
+        message = self._message
+        if not message.kind and self._context.plain:
+            return message.value or b""
+        with self.open() as stream:
+            return stream.read()
+
+    def parse(self, model: type[Model]) -> Model:
+        """The payload as JSON, validated by a pydantic model."""
+        return model.model_validate_json(self.read().decode(self._context.step.encoding).removeprefix("\ufeff"))
+
+    def output(self) -> TextIO:
+        """Open a new sheet for the routes with `content = "output"`."""
+        return self._context.new_sheet(self._message)
+
+    @property
+    def db(self) -> "Connection":
+        """A connection to the profile's `transaction` database. What it writes takes effect exactly once."""
+        if not self._context.transaction:
+            raise UsageError(f'job.db needs transaction = "CONNECTION" in the profile "{self.profile}"')
+        return self._context.transaction.begin()
+
+    @property
+    def step(self) -> StepView:
+        """The engine's side of the job, for Tokenbus's own handlers. It may change in any release."""
+        return self._context.view(self._message)

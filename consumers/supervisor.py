@@ -1,0 +1,244 @@
+"""A worker: one asyncio supervisor for intake, relay, heartbeats and chores, and its runner processes."""
+
+import asyncio
+import logging
+import os
+import secrets
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from tokenbus.backends.ledger import Tx, claims, cursors, outbox, reports, workers
+from tokenbus.backends.processes import Identity
+from tokenbus.backends.stores import Stores
+from tokenbus.consumers import chores
+from tokenbus.consumers.crew import Crew
+from tokenbus.consumers.intake import Intake
+from tokenbus.consumers.outages import Outages
+from tokenbus.consumers.slot import clock
+from tokenbus.contracts.errors import OutageError, UsageError
+from tokenbus.contracts.profile import Step
+from tokenbus.producers.relay import Relay
+
+log = logging.getLogger("tokenbus")
+_LOOK_SECONDS = 0.1
+_PRUNE_SECONDS = 600
+
+
+class Observer:
+    """Hears what a worker does, in the worker's event loop."""
+
+    def started(self, worker: "Worker") -> None:
+        """The worker has its handlers; it may still be waiting for a server."""
+
+    def jobs(self, profile: str, done: int, failed: int, seconds: list[float]) -> None:
+        """Jobs have ended. `seconds` has the duration of each call of the handler that returned."""
+
+    def stopped(self) -> None:
+        """The worker has ended."""
+
+
+class Worker:
+    def __init__(self, stores: Stores, steps: Sequence[Step], processes: int | None, observer: Observer | None = None) -> None:
+        if not steps:
+            raise UsageError("the project has no profiles, so there is nothing to work on")
+        if processes is not None and not 1 <= processes <= 1024:
+            raise UsageError("processes takes a number from 1 to 1024")
+        self.stores, self.steps, self.name = stores, steps, secrets.token_hex(8)
+        self.outages = Outages(stores.config)
+        self._observer = observer or Observer()
+        self._crew = Crew(stores, steps, self.name, processes or _cores(), self._heard)
+        self._relay = Relay(stores, self.name)
+        self._by_group = {step.topic: step for step in steps}
+        self._subscriptions = [(step.topic, topic) for step in steps for topic in step.topics]
+        self._intakes: dict[tuple[str, str], tuple[Intake, asyncio.Task[None]]] = {}
+        self._lease = min(10, *(step.lease for step in steps))
+        self._beat = 0.0
+        self._poked, self._unsent, self._changed = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._stop = asyncio.Event()
+
+    @property
+    def troubles(self) -> list[str]:
+        """Why the worker cannot work now; empty when it can."""
+        found = [f"{what} is unavailable: {cause}" for what, cause in self.outages.current.items()]
+        if not found and clock() > self._beat + self._lease:
+            found.append("no heartbeat has reached the ledger")
+        return found + ["it is stopping"] * self._stop.is_set()
+
+    def stop(self) -> None:
+        """Let the jobs in flight finish, and start no new one."""
+        self._stop.set()
+        self._crew.stop()
+
+    @property
+    def stopping(self) -> bool:
+        return self._stop.is_set()
+
+    def _heard(self, news: dict[str, Any]) -> None:
+        if tally := news.get("tally"):
+            self._observer.jobs(**tally)
+        if outage := news.get("outage"):
+            self.outages.report(*outage)
+        if step := news.get("over"):
+            self.outages.over(step)
+        self._poked.set()
+        self._changed.set()
+
+    @asynccontextmanager
+    async def prepared(self, *, patient: bool, eager: bool) -> AsyncIterator[None]:
+        """Load the handlers and reach the servers. An `eager` worker starts all its processes at once."""
+        interval = sys.getswitchinterval()
+        sys.setswitchinterval(0.0005)  # a thread that holds the ledger's lock must not queue for the GIL
+        try:
+            self._crew.fill() if eager else self._crew.hire_first()
+            databases = [self.stores.database(name) for name in {step.transaction for step in self.steps} if name]
+            for step in self.steps:
+                if step.mongo_import:
+                    self.stores.config.connection(step.mongo_import.connection)
+            assert self.stores.payloads and self.stores.bus
+            if not patient:
+                await asyncio.gather(self.stores.connect(), *(asyncio.to_thread(each.ping) for each in databases))
+                for database in databases:
+                    database.engine.dispose()
+            await self._crew.handlers_loaded()
+            self._observer.started(self)
+            yield
+        finally:
+            self._crew.close()
+            sys.setswitchinterval(interval)
+            self._observer.stopped()
+
+    async def work(self, until: Callable[[], Awaitable[bool]] | None = None) -> None:
+        """Work until told to stop, or until the condition holds."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                background = [tasks.create_task(each) for each in (self._serve(), self._crew.watch(self.outages))]
+                if until:
+                    background.append(tasks.create_task(self._stop_when(until)))
+                await self._stop.wait()
+                while not self._crew.gone:
+                    await asyncio.sleep(0.005)
+                await asyncio.gather(*(intake.last_commit() for intake, _ in self._intakes.values()))
+                for task in background:
+                    task.cancel()
+        except BaseExceptionGroup as group:
+            raise _first(group) from None
+        finally:
+            self._crew.close()
+            if self._beat:
+                with suppress(OutageError, TimeoutError):
+                    await asyncio.wait_for(self.stores.ledger.writing(self._leave), 3)
+        with suppress(OutageError):
+            if self._beat and not self.outages.current:
+                await chores.tidy(self.stores)
+
+    def _leave(self, tx: Tx) -> None:
+        claims.take_back(tx, "worker = :worker", worker=self.name)
+        workers.leave(tx, self.name)
+
+    async def _stop_when(self, until: Callable[[], Awaitable[bool]]) -> None:
+        while not self._beat or not await self.outages.persist(until):
+            await asyncio.sleep(0.005 if self._crew.idle else 0.05)
+            await _wait(self._changed, 0.2)
+        self.stop()
+
+    async def _serve(self) -> None:
+        await self.outages.persist(self.stores.connect)
+        await self.outages.persist(lambda: self.stores.ledger.writing(cursors.subscribe, list(self.steps)))
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._every(self._lease / 10, lambda: self._heartbeat(tasks)))
+            tasks.create_task(self._every(min(0.5, self._lease / 5), self._take_over))
+            tasks.create_task(self._every(0, self._look))
+            tasks.create_task(self._every(0, self._send))
+            tasks.create_task(self._every(1, lambda: chores.tidy(self.stores)))
+            await asyncio.sleep(0.15)  # a short run pays neither for more processes nor for pruning
+            self._crew.fill()
+            await asyncio.sleep(5)
+            await self._every(_PRUNE_SECONDS, lambda: chores.prune(self.stores))
+
+    async def _every(self, seconds: float, work: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            await self.outages.persist(work)
+            await asyncio.sleep(seconds)
+
+    async def _heartbeat(self, tasks: asyncio.TaskGroup) -> None:
+        set_out = clock()
+        mine = await self.stores.ledger.writing(workers.heartbeat, self.name, Identity.of(), self.steps, self._crew.idle)
+        self._crew.renew(set_out)
+        if not self._beat:
+            self._crew.wake()
+        self._beat = set_out
+        for lost in self._intakes.keys() - mine:
+            self._intakes.pop(lost)[1].cancel()
+        for group, topic in mine - self._intakes.keys():
+            intake = Intake(self.stores, self._by_group[group], topic, self._queued, lambda: self._crew.idle > 0)
+            self._intakes[group, topic] = intake, tasks.create_task(intake.run(self.outages))
+
+    def _queued(self) -> None:
+        self._crew.wake()
+        self._changed.set()
+
+    async def _take_over(self) -> None:
+        locked_out = clock() > self._beat + min(2, self._lease / 2)
+        if await chores.take_over(self.stores, self.name, self._by_group, locked_out=locked_out):
+            self._poked.set()
+
+    def _due(self, tx: Tx) -> tuple[bool, bool]:
+        sql = f"SELECT EXISTS (SELECT 1 {claims.CLAIMABLE}), EXISTS (SELECT 1 {outbox.SENDABLE})"
+        ready, unsent = tx.one(sql, groups=list(self._by_group), sender=self.name)
+        return ready, unsent
+
+    async def _look(self) -> None:
+        """Notice work that another process has made, or whose time has come."""
+        ready, unsent = await self.stores.ledger.reading(self._due)
+        if ready and self._crew.idle:
+            self._crew.wake()
+        if unsent:
+            self._unsent.set()
+        await _wait(self._poked, _LOOK_SECONDS)
+
+    async def _send(self) -> None:
+        await self._unsent.wait()
+        self._unsent.clear()
+        while await self._relay.round():
+            self._changed.set()
+        self._poked.set()
+
+    async def is_drained(self) -> bool:
+        """Nothing is running or due, and nothing was on the bus beyond the cursors that said so."""
+        if not self._crew.idle or await self.stores.ledger.reading(reports.at_rest, self._subscriptions) is None:
+            return False
+        if (rest := await self.stores.ledger.writing(reports.at_rest, self._subscriptions)) is None:
+            return False
+        for (_, topic), (identity, full, positions) in rest.items():
+            info, bounds = await self.stores.bus.describe(topic), await self.stores.bus.bounds(topic)
+            if (identity is None or info is not None) and (info is None or info.identity != identity):
+                return False
+            if any(positions.get(part) != end for part, (_, end) in bounds.items() if part not in full):
+                return False
+        return True
+
+    async def has_stopped(self, run: str) -> bool:
+        """The run has ended, or is held with its alerts done."""
+        ledger = self.stores.ledger
+        if not await ledger.reading(reports.is_unfinished, run):
+            return True
+        if not self._crew.idle or not await ledger.reading(reports.any_failed):
+            return False
+        return bool(await ledger.reading(reports.blockers, run) and await ledger.writing(reports.blockers, run))
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    event.clear()

@@ -1,0 +1,91 @@
+"""`job.db`: a transaction that commits with its job's receipt, and so takes effect exactly once."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+
+from sqlalchemy import Connection, inspect, select
+from sqlalchemy.exc import DBAPIError
+
+from tokenbus.backends.sql.database import RECEIPTS, Database, Receipt
+from tokenbus.contracts.errors import OutageError, TokenbusError, UsageError
+
+
+class _JobConnection(Connection):
+    def commit(self) -> None:
+        raise UsageError("job.db is committed when the handler returns, together with its receipt; remove the commit()")
+
+
+class Transaction:
+    def __init__(self, database: Database, off_the_clock: Callable[[], AbstractContextManager[None]]) -> None:
+        self.database, self._off_the_clock = database, off_the_clock
+        self._connection: Connection | None = None
+        self._has_table = False
+
+    def begin(self) -> Connection:
+        connection = self._connection
+        if connection is None or not connection.in_transaction():
+            if connection is not None and connection.closed:
+                raise UsageError("job.db was closed, which undid what the handler wrote; leave it open")
+            with self.database.watched(), self._off_the_clock():  # SQLite waits for its lock here
+                connection = self._connection = connection or _JobConnection(self.database.engine)
+                connection.begin()
+        assert connection is not None
+        return connection
+
+    def receipts(self, jobs: Sequence[str]) -> dict[str, bytes | None]:
+        """The jobs among these that are done already, each with its route plan."""
+        try:
+            with self.database.watched():
+                self._ensure_table()
+                connection = self.begin()
+                parts = (jobs[start : start + 5000] for start in range(0, len(jobs), 5000))
+                query = select(RECEIPTS.c.job, RECEIPTS.c.plan)
+                found = {job: plan for part in parts for job, plan in connection.execute(query.where(RECEIPTS.c.job.in_(part)))}
+                connection.rollback()
+                return found
+        except DBAPIError as error:
+            self._has_table = False
+            raise TokenbusError(f"{self.database.what} refuses the table {RECEIPTS.name}, which job.db needs: {error.orig}") from None
+
+    def _ensure_table(self) -> None:
+        if self._has_table:
+            return
+        try:
+            RECEIPTS.create(self.database.engine, checkfirst=True)
+        except DBAPIError:  # another runner may have made it at the same moment
+            if not inspect(self.database.engine).has_table(RECEIPTS.name):
+                raise
+        self._has_table = True
+
+    def commit(self, receipts: list[Receipt]) -> None:
+        connection = self.begin()
+        if connection.invalidated:
+            raise OutageError(self.database.what, "the connection was lost")
+        with self.database.watched():
+            self.database.commit(connection, receipts)
+
+    def outage(self, error: BaseException) -> OutageError | None:
+        """The outage of this database that a handler's error comes down to, however the handler wrapped it."""
+        connection = self._connection
+        if connection is not None and not connection.closed and connection.invalidated:
+            return OutageError(self.database.what, "the connection was lost")
+        return self.database.outage(error) if connection is not None else None
+
+    def abort(self) -> None:
+        """Drop the connection, and with it whatever state a failed handler left it in."""
+        connection, self._connection = self._connection, None
+        if connection is not None and not connection.closed:
+            connection.invalidate()
+            connection.close()
+
+    def forget(self, jobs: Sequence[str]) -> None:
+        """Delete receipts, once the ledger has their jobs on disk. One that stays does no harm."""
+        with suppress(OutageError, DBAPIError):
+            try:
+                connection = self.begin()
+                for start in range(0, len(jobs), 5000):
+                    connection.execute(RECEIPTS.delete().where(RECEIPTS.c.job.in_(jobs[start : start + 5000])))
+                Connection.commit(connection)
+            except BaseException:
+                self.abort()
+                raise

@@ -1,0 +1,211 @@
+"""`publish`: from what a user hands in to messages on the bus."""
+
+import asyncio
+import io
+import os
+import random
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import IO, Any, BinaryIO, cast
+
+from msgspec.structs import replace
+from pydantic import BaseModel
+
+from tokenbus.backends import tracing
+from tokenbus.backends.ledger import Tx, cursors, fanouts, files
+from tokenbus.backends.processes import Identity
+from tokenbus.backends.stores import Stores
+from tokenbus.contracts import limits, messages, variables
+from tokenbus.contracts.errors import DataError, UsageError
+from tokenbus.contracts.fanout import FanOut, Target, derive_id
+from tokenbus.contracts.profile import TOPIC
+from tokenbus.producers import spool
+from tokenbus.producers.lines import read_lines
+from tokenbus.producers.relay import Relay, partition_of
+
+Data = bytes | str | os.PathLike[str] | IO[bytes] | BaseModel | Mapping[str, Any] | list[Any] | None
+"""Bytes, text, a file's path, an open binary file, or something to write as JSON."""
+Tokens = Iterable[Any] | os.PathLike[str] | IO[bytes]
+"""JSON values, text to cut at `;`, or a file with one token a line."""
+
+
+@dataclass
+class Publication:
+    topic: str
+    data: Data = None
+    key: str | bytes | None = None
+    id: str | None = None
+    headers: Mapping[str, str | bytes] = field(default_factory=dict)
+    vars: Mapping[str, Any] = field(default_factory=dict)
+    tokens: Tokens | None = None
+    lines: bool = False
+    stored: bool = False
+    """Store the payload however small it is, so that `backup_days` decides how long it stays."""
+
+
+def new_run_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(4)}"
+
+
+def _source(data: Any, encoding: str) -> AbstractContextManager[BinaryIO]:
+    if isinstance(data, os.PathLike):
+        try:
+            return open(data, "rb")
+        except OSError as error:
+            raise UsageError(f"cannot read {data}: {error.strerror}") from None
+    if isinstance(data, io.TextIOBase):
+        raise UsageError('open the file in binary mode ("rb"), or pass its path')
+    return nullcontext(cast(BinaryIO, data)) if hasattr(data, "read") else io.BytesIO(_as_bytes(data, encoding))
+
+
+def _as_bytes(data: Any, encoding: str) -> bytes:
+    if data is None or isinstance(data, bytes | bytearray | memoryview):
+        return bytes(data or b"")
+    if isinstance(data, BaseModel):
+        data = data.model_dump_json(by_alias=True)
+    elif not isinstance(data, str):
+        data = variables.to_json(data, "the data").decode()
+    try:
+        return str(data).encode(encoding)
+    except UnicodeEncodeError as error:
+        raise DataError(f"the data does not fit the profile's encoding: {error}") from None
+
+
+def _headers(given: Mapping[str, str | bytes]) -> list[tuple[str, bytes]]:
+    if taken := messages.OWN_HEADERS.intersection(given):
+        raise UsageError(f'Tokenbus sets the header "{min(taken)}" itself')
+    if not all(isinstance(value, str | bytes) for value in given.values()):
+        raise UsageError("the value of a header must be text or bytes")
+    headers = {name: v if isinstance(v, bytes) else v.encode(errors="surrogateescape") for name, v in given.items()}
+    if (size := sum(len(name) + len(value) for name, value in headers.items())) > limits.HEADERS_BYTES:
+        raise UsageError(f"the headers take {size:,} bytes, and the limit is {limits.HEADERS_BYTES:,}")
+    return list(headers.items())
+
+
+def traced(headers: Mapping[str, str | bytes] | None) -> Mapping[str, str | bytes]:
+    """Call this in the caller's own thread, where its span is current."""
+    parent = tracing.current()
+    return {"traceparent": parent, **(headers or {})} if parent else headers or {}
+
+
+class Publisher:
+    def __init__(self, stores: Stores) -> None:
+        self._stores, self._config = stores, stores.config
+        self._relay = Relay(stores, f"publisher-{secrets.token_hex(6)}")
+
+    @cached_property
+    def _process(self) -> Identity:
+        return Identity.of()
+
+    async def publish(self, what: Publication, *, deliver: bool = True) -> str:
+        """Gives the run's id. Without `deliver` the messages stay in the outbox, for a worker to send."""
+        try:
+            return await self._publish(what, deliver)
+        except DataError as error:
+            raise UsageError(str(error)) from None
+
+    async def _publish(self, what: Publication, deliver: bool) -> str:
+        step = self._config.step_on(what.topic)
+        if not step and not re.fullmatch(TOPIC, what.topic):
+            raise UsageError(f'"{what.topic[:300]}" is no topic name: use letters, digits, ".", "_" and "-"')
+        if what.lines and what.tokens is not None:
+            raise UsageError("publish takes tokens or lines, not both")
+        if what.id is not None and not (0 < len(what.id) <= limits.ID_CHARACTERS and what.id.isprintable()):
+            raise UsageError(f"an id takes 1 to {limits.ID_CHARACTERS} printable characters")
+        if not isinstance(what.key, str | bytes | None):
+            raise UsageError(f"a key must be text or bytes, not {type(what.key).__name__}")
+        key = None if what.key is None else messages.key_bytes(what.key)
+        headers = _headers(what.headers)
+        if isinstance(what.data, BaseModel | Mapping | list) and "content-type" not in what.headers:
+            headers.append(("content-type", b"application/json"))
+        target = Target.of(step) if step else Target(what.topic, backup_days=self._config.history_days)
+        partitions = await self._relay.partitions(target.topic)
+
+        in_memory = not isinstance(what.data, os.PathLike) and not hasattr(what.data, "read")
+        if in_memory and not (step or what.id or what.vars or what.lines) and what.tokens is None:
+            what.data = value = _as_bytes(what.data, "utf-8")
+            if len(value) <= limits.EVENT_BYTES:
+                run = messages.LONE_RUN + secrets.token_hex(10)
+                partition = random.randrange(partitions) if key is None else partition_of(key, partitions)
+                await self._relay.send(target.topic, {partition: [messages.lone_event(run, key, value, headers)]})
+                return run
+
+        run = what.id or new_run_id()
+        fanout = FanOut(
+            id=derive_id(self._stores.ledger.id, target.topic, run),
+            run=run,
+            target=target,
+            key=key,
+            carries_key=key is not None,
+            headers=headers,
+            variables=variables.pack(what.vars),
+        )
+        await asyncio.to_thread(self._record, fanout, what, step.encoding if step else "utf-8")
+        if deliver:
+            await self._relay.deliver(fanout.id)
+        return run
+
+    def _record(self, fanout: FanOut, what: Publication, encoding: str) -> None:
+        ledger = self._stores.ledger
+        if what.id:
+            with ledger.read() as tx:
+                if fanouts.get(tx, fanout.id):
+                    return
+        holder = files.publisher(time.time(), self._process)
+        try:
+            fanout = self._filled(fanout, what, encoding, holder)
+        except BaseException:
+            with ledger.write() as tx:
+                files.release(tx, holder)
+            raise
+        with ledger.write() as tx:
+            self._expect_subscribers(tx, fanout)
+            fanouts.start(tx, fanout, root=True)
+            if fanout.call_files:
+                files.release(tx, holder)
+
+    def _expect_subscribers(self, tx: Tx, fanout: FanOut) -> None:
+        """A subscriber in the project file will read this, even if it has never run."""
+        steps = self._config.steps.values()
+        cursors.subscribe(tx, [s for s in steps if fanout.target.topic in s.subscribe and s.start == "earliest"])
+
+    def _filled(self, fanout: FanOut, what: Publication, encoding: str, holder: str) -> FanOut:
+        with _source(what.data, encoding) as source:
+            if what.lines:
+                name = str(what.data) if isinstance(what.data, os.PathLike) else "the input"
+                lines = spool.write(self._stores, holder, read_lines(source, encoding, name))
+                fanout = replace(fanout, form="lines", encoding=None if encoding == "utf-8" else encoding)
+                return _with_spool(fanout, lines)
+            if what.tokens is not None:
+                fanout = replace(fanout, form="tokens", token_variable=variables.called("token"))
+                fanout = _with_spool(fanout, self._tokens(what.tokens, encoding, holder))
+            head = bytearray()
+            while len(head) <= limits.EVENT_BYTES and (more := source.read(limits.EVENT_BYTES + 1)):
+                head += more
+            if what.tokens is None and not what.stored and len(head) <= limits.EVENT_BYTES:
+                return replace(fanout, form="event", outbox=bytes(head))
+            fanout = replace(fanout, headers=[header for header in fanout.headers if header[0] != "content-type"])
+            if what.data is None:
+                return fanout
+            with self._stores.new_file("payload", holder) as (name, sink):
+                sink.write(head)
+                shutil.copyfileobj(source, sink, 1024 * 1024)
+            return replace(fanout, payload=name)
+
+    def _tokens(self, tokens: Tokens, encoding: str, holder: str) -> spool.Spool:
+        if not isinstance(tokens, os.PathLike) and not hasattr(tokens, "read"):
+            return spool.tokens(self._stores, holder, tokens, "tokens")
+        name = str(tokens) if isinstance(tokens, os.PathLike) else "the token file"
+        with _source(tokens, encoding) as source:
+            trimmed = (line.decode().strip() for block in read_lines(source, encoding, name) for line in block)
+            return spool.tokens(self._stores, holder, filter(None, trimmed), name)
+
+
+def _with_spool(fanout: FanOut, spooled: spool.Spool) -> FanOut:
+    return replace(fanout, total=spooled.total, outbox=spooled.data, spool=spooled.file, scope=fanout.id)

@@ -1,0 +1,141 @@
+"""`replay` and `tail`: reading a topic's stored messages by time, offset, run and key."""
+
+import re
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from tokenbus.backends.bus import Bounds
+from tokenbus.backends.ledger import Tx, cursors, replays
+from tokenbus.backends.ledger.slices import Place
+from tokenbus.backends.stores import Stores
+from tokenbus.contracts import messages
+from tokenbus.contracts.errors import OutageError, TokenbusError, UsageError
+from tokenbus.contracts.fanout import FanOut, Target, derive_id
+from tokenbus.contracts.messages import Message
+from tokenbus.contracts.profile import Step
+from tokenbus.contracts.status import Replay
+from tokenbus.producers.publish import new_run_id
+
+Point = str | datetime | None
+"""`PARTITION:OFFSET`, or a time, which is UTC unless it names a zone."""
+
+
+def _parse(point: str | datetime) -> tuple[int, int] | int:
+    if isinstance(point, str):
+        if match := re.fullmatch(r"(\d+):(\d+)", point):
+            return int(match[1]), int(match[2])
+        try:
+            point = datetime.fromisoformat(point)
+        except ValueError:
+            raise UsageError(f'"{point}" is neither PARTITION:OFFSET nor a time such as 2027-01-31T09:00') from None
+    return int((point if point.tzinfo else point.replace(tzinfo=UTC)).timestamp() * 1000)
+
+
+@dataclass
+class Span:
+    """Messages of one topic from `start` to `end`, both included. An offset selects its partition alone."""
+
+    topic: str
+    start: Point = None
+    end: Point = None
+    run: str | None = None
+    key: bytes | None = None
+
+    async def ranges(self, stores: Stores, *, whole: bool) -> dict[int, Bounds]:
+        """With `whole`, a start among deleted records is refused."""
+        stored = await stores.bus.bounds(self.topic)
+        if not stored:
+            raise UsageError(f'there is no topic "{self.topic}"')
+        first, last = (None if point is None else _parse(point) for point in (self.start, self.end))
+        named = {point[0] for point in (first, last) if isinstance(point, tuple)}
+        if len(named) > 1 or not named <= stored.keys():
+            raise UsageError(f'name one partition of "{self.topic}", from 0 to {len(stored) - 1}')
+        starts = await stores.bus.offsets_at(self.topic, first) if isinstance(first, int) else {}
+        ends = await stores.bus.offsets_at(self.topic, last + 1) if isinstance(last, int) else {}
+        ranges = {}
+        for part in named or stored:
+            low, high = stored[part]
+            start = first[1] if isinstance(first, tuple) else starts.get(part, low)
+            end = min(high, last[1] + 1) if isinstance(last, tuple) else ends.get(part, high)
+            if whole and (start < low or (isinstance(first, int) and start == low > 0 and await self._cut(stores, first))):
+                raise TokenbusError(
+                    f'partition {part} of "{self.topic}" now begins at offset {low}: earlier messages are gone, '
+                    "so the replay would not be whole; choose a later start, or none to replay all that is left"
+                )
+            ranges[part] = Bounds(max(start, low), end)
+        return ranges
+
+    async def _cut(self, stores: Stores, milliseconds: int) -> bool:
+        """Whether records from that time on may be among the deleted ones."""
+        trimmed = await stores.ledger.reading(replays.trimmed_before, self.topic)
+        return trimmed is None or milliseconds < trimmed * 1000
+
+    async def read(self, stores: Stores, ranges: Mapping[int, Bounds]) -> AsyncGenerator[tuple[int, list[Message]], None]:
+        """The selected messages, without the repeats of resumed fan-outs."""
+        last: dict[tuple[str, int], int] = {}
+        async with aclosing(stores.bus.scan(self.topic, ranges)) as scan:
+            async for part, records in scan:
+                kept = []
+                for message in messages.decode(records):
+                    if self.key not in (None, message.key) or (self.run and self.run != message.run_id(self.topic, part)):
+                        continue
+                    if message.fanout:
+                        if message.counter <= last.get((message.fanout, message.lane), 0):
+                            continue
+                        last[message.fanout, message.lane] = message.counter
+                    kept.append(message)
+                yield part, kept
+
+
+async def replay(stores: Stores, span: Span, step: Step, *, routes: bool, dry_run: bool) -> Replay:
+    imports = step.mongo_import
+    if imports and (imports.mode != "upsert" or step.name != step.owner):
+        raise UsageError(f'a replay of the import "{step.owner}" could double or drop rows; run it again instead')
+    await stores.connect()
+    ledger, run = stores.ledger, new_run_id()
+    fanout = FanOut(id=derive_id(ledger.id, run), run=run, target=Target.of(step), role="replay", total=0, routes=routes)
+    await span.ranges(stores, whole=True)  # a wrong call must not even pause the group
+    if dry_run:
+        return Replay(run=None, messages=await _queue(stores, span, step, None))
+    await ledger.writing(replays.begin, fanout)
+    try:
+        total = await _queue(stores, span, step, fanout)
+        await ledger.writing(replays.activate, fanout, total)
+    except BaseException:
+        with suppress(OutageError):  # then a worker undoes it, when its lease has run out
+            await ledger.writing(replays.abandon, fanout.id)
+        raise
+    return Replay(run=run, messages=total)
+
+
+async def _queue(stores: Stores, span: Span, step: Step, fanout: FanOut | None) -> int:
+    ledger = stores.ledger
+    ranges = await span.ranges(stores, whole=True)
+    up_to_position = span.end is None and span.topic in step.topics
+    if up_to_position:
+        read = await ledger.reading(cursors.positions, step.topic, span.topic)
+        ranges = {part: Bounds(start, min(end, read.get(part, 0))) for part, (start, end) in ranges.items()}
+
+    def take(tx: Tx, part: int, found: list[Message]) -> int:
+        place = Place(step.topic, span.topic, part)
+        if up_to_position and found:
+            waiting = replays.not_yet_run(tx, place, found[0].offset, found[-1].offset)
+            found = [message for message in found if message.offset not in waiting]
+        if not fanout:
+            return len(replays.vet(tx, span.topic, found)[0])
+        return replays.stage(tx, fanout, step, place._replace(replay=fanout.id, replay_run=fanout.run), found)
+
+    total = seen = 0
+    async with aclosing(span.read(stores, ranges)) as reading:
+        async for part, found in reading:
+            seen += len(found)
+            total += await (ledger.writing if fanout else ledger.reading)(take, part, found)
+    if span.run and span.start is span.end is span.key is None:
+        expected = await ledger.reading(replays.messages_of, span.run, span.topic, step.topic if up_to_position else None)
+        if seen < expected:
+            raise TokenbusError(f'{expected - seen:,} of the messages of run {span.run} are gone from "{span.topic}"')
+        if not seen:
+            raise TokenbusError(f'"{span.topic}" holds no message of run {span.run} that the group has read')
+    return total

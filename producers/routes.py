@@ -1,0 +1,258 @@
+"""Making a finished handler's routes ready: token lists spooled, payloads converted, fan-outs described."""
+
+import io
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, BinaryIO, Protocol
+
+from msgspec.structs import replace
+
+from tokenbus.backends.payloads import scratch
+from tokenbus.backends.stores import Stores
+from tokenbus.contracts import limits, messages, variables
+from tokenbus.contracts.errors import DataError
+from tokenbus.contracts.fanout import FanOut, Leg, Listed, Plan, Role, Target, derive_id
+from tokenbus.contracts.profile import RangesRoute, Route, Step
+from tokenbus.contracts.text import suggestion
+from tokenbus.producers import spool
+from tokenbus.producers.chunks import Chunks
+from tokenbus.producers.recode import recode
+from tokenbus.producers.spool import Spool, TokenList
+from tokenbus.producers.unpack import is_packed, unpacked
+
+
+@dataclass
+class Origin:
+    """Where a job stands in its run, which its routes inherit."""
+
+    job: str
+    run: str
+    parent: str | None = None
+    scope: str | None = None
+    depth: int = 0
+    began: float = 0
+    awaited: bool = False
+    role: Role = "call"
+    key: bytes | None = None
+    """An event's key."""
+    traceparent: str | None = None
+
+    def fanout_id(self, route: Route, sheet: int = 0) -> str:
+        return derive_id(self.job, route.name, sheet)
+
+
+class Received(Protocol):
+    """A job's payload as it came."""
+
+    @property
+    def exists(self) -> bool: ...
+
+    @property
+    def backup(self) -> str | None:
+        """Its name in the payload store, if it is a whole file there."""
+
+    def open_raw(self) -> BinaryIO: ...
+
+
+class Preparation:
+    def __init__(self, stores: Stores, step: Step, origin: Origin, received: Received, values: dict[str, Any], sheets: Sequence[BinaryIO]) -> None:
+        self._stores, self._step, self._origin, self._config = stores, step, origin, stores.config
+        self._received, self._values, self._sheets = received, values, sheets
+        self._spools: dict[tuple[str, str], Spool | DataError] = {}
+        self._lists: dict[str, Listed] = {}
+        self._payloads: dict[object, str] = {}
+
+    def plan(self) -> Plan:
+        routes = self._step.routes
+        for route in routes:  # first of all, since every route's calls see every list
+            self._spool_variable(route)
+        legs: list[tuple[Route, Leg]] = []
+        possible: dict[str | None, set[str]] = {}
+        for route in routes:
+            after, needed = (route.on_error, "error") if route.on_error else (route.on_success, "success")
+            if after and needed not in possible.get(after, ()):
+                continue
+            counter = route.counter and variables.called(route.counter)
+            leg = Leg(route=str(route.name), on_success=route.on_success, on_error=route.on_error, counter=counter)
+            try:
+                sheets = [[sheet] for sheet in self._sheets] if route.per_sheet else [list(self._sheets)]
+                leg.fanouts = [self._fanout(route, number, each) for number, each in enumerate(sheets)]
+            except DataError as error:
+                leg.error = str(error)
+            possible[route.name] = {"error"} if leg.error else {"success", "error"} if route.waits else {"success"}
+            legs.append((route, leg))
+        self._add_variables(legs)
+        return Plan(legs=[leg for _, leg in legs])
+
+    def _spool_variable(self, route: Route) -> None:
+        name = route.parameters
+        value = self._values.get(name or "")
+        if not name or value is None or isinstance(value, Chunks) or self._spool_key(route) in self._spools:
+            return
+        try:
+            spooled = spool.tokens(self._stores, self._origin.job, value, f'the variable "{name}"', route.delimiter)
+        except DataError as error:
+            self._spools[self._spool_key(route)] = error
+            return
+        self._spools[self._spool_key(route)] = spooled
+        as_text = isinstance(value, str) and len(value) <= spool.INLINE_BYTES
+        self._lists.setdefault(name, Listed(spooled.total, variables.to_json(value, name)) if as_text else spooled.listed())
+
+    def _spool_key(self, route: Route) -> tuple[str, str]:
+        name = str(route.parameters)
+        return name, route.delimiter if isinstance(self._values[name], str) else ""
+
+    def _fanout(self, route: Route, number: int, sheets: list[BinaryIO]) -> FanOut:
+        origin = self._origin
+        if origin.depth >= limits.ROUTE_DEPTH:
+            raise DataError(f"this chain of routes is {limits.ROUTE_DEPTH:,} calls deep, which is the limit; is it a loop?")
+        callee = self._config.step(route.target) if route.target else None
+        fanout = FanOut(
+            id=origin.fanout_id(route, number),
+            run=origin.run,
+            target=Target.of(callee) if callee else Target(str(route.topic), backup_days=self._config.history_days),
+            role=origin.role,
+            caller=self._step.name,
+            route=route.name,
+            parent=origin.parent,
+            scope=origin.scope,
+            depth=origin.depth + 1,
+            began=origin.began,
+            awaited=origin.awaited,
+            headers=[("traceparent", origin.traceparent.encode(errors="replace"))] if origin.traceparent else [],
+            ordered=route.ordered,
+            counter_variable=route.counter and variables.called(route.counter),
+            waited_for=route.waits,
+            on_complete=Target.of(self._config.step(route.on_complete)) if route.on_complete else None,
+        )
+        if route.key:
+            fanout.key = messages.key_bytes(variables.fill(route.key, self._values))
+        elif not route.parameters and route.ordered and origin.key is not None:
+            fanout.key, fanout.carries_key = origin.key, True
+        name = route.parameters
+        if name and self._values.get(name) is None:
+            raise DataError(f'the variable "{name}", which holds the token list, is not set{suggestion(name, self._values.keys() - {name})}')
+        encoding = callee.encoding if callee else "utf-8"
+        if not callee and not name:
+            self._fill_event(fanout, route, sheets)
+        elif not isinstance(route, RangesRoute):
+            fanout.payload = self._payload(route, sheets, encoding)
+        if name:
+            self._fill_tokens(fanout, route, callee, encoding)
+        return fanout
+
+    def _fill_tokens(self, fanout: FanOut, route: Route, callee: Step | None, encoding: str) -> None:
+        name = str(route.parameters)
+        if isinstance(recipe := self._values[name], Chunks):
+            fanout.form, spooled = "chunks", self._chunks(recipe, fanout.payload, callee, encoding)
+            self._lists.setdefault(name, spooled.listed())
+        elif isinstance(found := self._spools[self._spool_key(route)], DataError):
+            raise found
+        else:
+            fanout.form, spooled = "tokens", found
+        fanout.total, fanout.outbox, fanout.spool = spooled
+        fanout.token_variable, fanout.scope = variables.called(name), fanout.scope or fanout.id
+        lanes = route.lanes if route.ordered else self._config.kafka.partitions
+        fanout.lanes = 1 if fanout.target.single else lanes
+
+    def _chunks(self, recipe: Chunks, payload: str | None, callee: Step | None, encoding: str) -> Spool:
+        """Cut the very bytes that the follow-up will open."""
+        if not payload:
+            raise DataError("the job has no payload to cut into chunks")
+        with self._stores.payloads.open(payload) as stored, scratch(self._config) as plain:
+            source = stored
+            if callee and callee.unpack and is_packed(stored):
+                shutil.copyfileobj(unpacked(stored, callee.unpack_limit), plain, 1024 * 1024)
+                plain.seek(0)
+                source = plain
+            return spool.tokens(self._stores, self._origin.job, recipe.cut(source, encoding), "the chunks")
+
+    def _write(self, route: Route, sheets: list[BinaryIO], encoding: str, sink: BinaryIO) -> None:
+        if route.content == "output":
+            for sheet in sheets:
+                sheet.seek(0)
+            recode(sheets, sink, self._step.encoding, encoding)
+            return
+        with self._received.open_raw() as source:
+            if route.content == "as_received":
+                shutil.copyfileobj(source, sink, 1024 * 1024)
+            else:
+                recode([unpacked(source, self._step.unpack_limit)], sink, self._step.encoding, encoding)
+
+    def _payload(self, route: Route, sheets: list[BinaryIO], encoding: str) -> str | None:
+        """The stored payload of a route's calls. Routes that need the same bytes share them."""
+        if route.content != "output":
+            if not self._received.exists:
+                return None
+            if self._received.backup and (route.content == "as_received" or self._is_as_wanted(encoding)):
+                return self._received.backup
+        same = route.content if route.content == "as_received" else (route.content, encoding, *map(id, sheets))
+        if same not in self._payloads:
+            with self._stores.new_file("payload", self._origin.job) as (name, sink):
+                self._write(route, sheets, encoding, sink)
+            self._payloads[same] = name
+        return self._payloads[same]
+
+    def _is_as_wanted(self, encoding: str) -> bool:
+        with self._received.open_raw() as source:
+            return encoding == self._step.encoding and not is_packed(source)
+
+    def _fill_event(self, fanout: FanOut, route: Route, sheets: list[BinaryIO]) -> None:
+        """A small event is the record's value, so that any client can read it."""
+        value = _Small()
+        with suppress(OverflowError):
+            self._write(route, sheets, "utf-8", value)
+            fanout.form, fanout.outbox = "event", value.getvalue()
+            return
+        fanout.payload = self._payload(route, sheets, "utf-8")
+
+    def _add_variables(self, legs: list[tuple[Route, Leg]]) -> None:
+        listed = {route.parameters for route in self._step.routes}
+        values = {**self._values, **self._lists}
+        for name, value in self._values.items():
+            if isinstance(value, TokenList) and name not in self._lists:
+                values[name] = value.listed
+            elif name in listed and name not in self._lists:
+                del values[name]
+        cleared = set[str | None]()
+        for route, leg in legs:
+            cleared.add(leg.counter)
+            try:
+                handed = {name: value for name, value in variables.handed_on(values).items() if name not in cleared}
+                lists = {name: value for name, value in handed.items() if isinstance(value, Listed)}
+                packed = variables.pack({name: value for name, value in handed.items() if name not in lists})
+            except DataError as error:
+                leg.fanouts, leg.error = [], leg.error or str(error)
+                continue
+            for fanout in leg.fanouts:
+                fanout.variables, fanout.lists = packed, lists
+                if isinstance(route, RangesRoute):
+                    fanout.closer = self._closer(route, fanout)
+
+    def _closer(self, route: RangesRoute, ranges: FanOut) -> FanOut:
+        return replace(
+            ranges,
+            id=derive_id(ranges.scope, route.closer, self._values.get("closing_key")),
+            target=Target.of(self._config.step(route.closer)),
+            role="closing",
+            parent=ranges.scope,
+            closes=ranges.scope,
+            scope=None,
+            form="single",
+            total=1,
+            outbox=None,
+            spool=None,
+            lanes=1,
+            lists={},
+            token_variable=None,
+            waited_for=False,
+        )
+
+
+class _Small(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + len(data) > limits.EVENT_BYTES:
+            raise OverflowError
+        return super().write(data)

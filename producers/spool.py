@@ -1,0 +1,101 @@
+"""Token lists at rest: one JSON value a line, in the ledger when short and in the payload store when long."""
+
+import io
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, BinaryIO, NamedTuple
+
+from msgspec import json
+
+from tokenbus.backends.payloads import PayloadStore
+from tokenbus.backends.stores import Stores
+from tokenbus.contracts import limits
+from tokenbus.contracts.errors import DataError
+from tokenbus.contracts.fanout import FanOut, Listed
+from tokenbus.contracts.variables import to_json
+
+INLINE_BYTES = 64 * 1024
+
+
+class Spool(NamedTuple):
+    total: int
+    data: bytes | None = None
+    file: str | None = None
+
+    def listed(self) -> Listed:
+        if self.data is None:
+            return Listed(self.total, file=self.file)
+        return Listed(self.total, b"[%s]" % self.data[:-1].replace(b"\n", b","))
+
+
+class TokenList:
+    """A caller's token list that is too long to travel with each call. Iterate it, or take its `len`."""
+
+    def __init__(self, store: PayloadStore, listed: Listed) -> None:
+        self._store, self.listed = store, listed
+
+    def __len__(self) -> int:
+        return self.listed.count
+
+    def __iter__(self) -> Iterator[Any]:
+        with self._store.open(str(self.listed.file)) as lines:
+            yield from map(json.decode, lines)
+
+    def __repr__(self) -> str:
+        return f"<TokenList of {len(self):,}>"
+
+
+def write(stores: Stores, holder: str, blocks: Iterable[list[bytes]]) -> Spool:
+    blocks, head, total = filter(None, blocks), bytearray(), 0
+    for block in blocks:
+        head += b"\n".join(block) + b"\n"
+        total += len(block)
+        if len(head) > INLINE_BYTES:
+            break
+    else:
+        return Spool(total, bytes(head))
+    with stores.new_file("tokens", holder) as (name, sink):
+        sink.write(head)
+        for block in blocks:
+            sink.write(b"\n".join(block) + b"\n")
+            total += len(block)
+    return Spool(total, file=name)
+
+
+def tokens(stores: Stores, holder: str, value: Any, what: str, delimiter: str = ";") -> Spool:
+    """Spool a token list: text to cut, or any iterable of JSON values."""
+    if isinstance(value, TokenList):
+        return Spool(len(value), file=value.listed.file)
+    if isinstance(value, str):
+        value = filter(None, map(str.strip, value.split(delimiter)))
+    elif not isinstance(value, Iterable) or isinstance(value, Mapping | bytes | bytearray):
+        raise DataError(f"{what} is a {type(value).__name__}, and a token list is text, a list or a generator")
+    return write(stores, holder, _encoded(value, f"a token of {what}"))
+
+
+def _encoded(values: Iterable[Any], what: str) -> Iterator[list[bytes]]:
+    lines, count = map(to_json, values, itertools.repeat(what)), 0
+    while block := list(itertools.islice(lines, 128)):
+        longest = max(block, key=len)
+        if len(longest) > limits.TOKEN_BYTES:
+            raise DataError(
+                f"{what}, number {count + block.index(longest) + 1:,}, takes {len(longest):,} bytes, "
+                f"and the limit is {limits.TOKEN_BYTES:,}; put the data in the payload and let the token point to it"
+            )
+        count += len(block)
+        yield block
+
+
+def read(store: PayloadStore, fanout: FanOut, position: int, most_bytes: int) -> tuple[list[bytes], int]:
+    """A fan-out's next tokens or values from a byte position, and the position after them."""
+    if fanout.form in ("single", "event"):
+        return [fanout.outbox or b""], 0
+    source: BinaryIO = store.open(fanout.spool) if fanout.spool else io.BytesIO(fanout.outbox or b"")
+    with source:
+        source.seek(position)
+        data = source.read(most_bytes)
+        if not data.endswith(b"\n"):
+            data += source.readline()
+    if not data:
+        raise DataError(f"the token list of run {fanout.run} ends before its {fanout.total:,} tokens")
+    return data[:-1].split(b"\n"), position + len(data)
