@@ -36,7 +36,9 @@ class Stores:
         if self._connected:
             return
         topic = f"{self.config.prefix}_ledger"
-        info, known = await asyncio.gather(self.bus.describe(topic), self.ledger.reading(history.bus_identity))
+        info, known = await asyncio.gather(
+            self.bus.describe(topic), self.ledger.reading(history.bus_identity)
+        )
         if not info or info.identity != known:
             await self._claim_namespace(topic)
         self._connected = True

@@ -36,9 +36,17 @@ class Blame:
 
 
 class Child:
-    def __init__(self, config: Config, steps: Sequence[Step], worker: str, listen: Callable[["Child", dict[str, Any]], None]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        steps: Sequence[Step],
+        worker: str,
+        listen: Callable[["Child", dict[str, Any]], None],
+    ) -> None:
         if IMPORTING in os.environ:
-            raise UsageError('a handler\'s module starts work as it is imported; put that under if __name__ == "__main__":')
+            raise UsageError(
+                'a handler\'s module starts work as it is imported; put that under if __name__ == "__main__":'
+            )
         self.name = secrets.token_hex(8)
         self.ready = asyncio.get_running_loop().create_future()
         """Gives what is wrong with the handlers, once they are imported."""
@@ -51,7 +59,9 @@ class Child:
         lifeline, self._lifeline = os.pipe()
         path = [os.path.abspath(entry) for entry in sys.path]
         with tempfile.TemporaryFile() as shared, theirs:
-            shared.write(bytes(mmap.PAGESIZE) + pickle.dumps((config, [step.name for step in steps], worker, path)))
+            shared.write(
+                bytes(mmap.PAGESIZE) + pickle.dumps((config, [step.name for step in steps], worker, path))
+            )
             shared.flush()
             self.slot = Slot.from_buffer(mmap.mmap(shared.fileno(), mmap.PAGESIZE))
             descriptors = (shared.fileno(), theirs.fileno(), lifeline)
@@ -114,7 +124,11 @@ class Child:
         slot, code = self.slot, self.process.returncode
         if self.blame or self.blameless or slot.lapsed or not slot.started:
             return self.blame
-        how = f"was killed by {signal.Signals(-code).name}" if -code in signal.valid_signals() and -code < 32 else f"exited with status {code}"
+        how = (
+            f"was killed by {signal.Signals(-code).name}"
+            if -code in signal.valid_signals() and -code < 32
+            else f"exited with status {code}"
+        )
         hint = "; did the machine run out of memory?" if code == -signal.SIGKILL else ""
         return Blame(slot.position, slot.span, f"the handler's process {how}{hint}")
 

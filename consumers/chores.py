@@ -69,9 +69,13 @@ async def prune(stores: Stores) -> None:
     before = await ledger.reading(lambda tx: tx.now) - stores.config.history_days * 86400
     for topic, identity in (await ledger.reading(history.own_topics)).items():
         if (info := await bus.describe(topic)) and info.identity == identity:
-            limits = await ledger.reading(history.finished_before, topic, await bus.offsets_at(topic, int(before * 1000)))
+            limits = await ledger.reading(
+                history.finished_before, topic, await bus.offsets_at(topic, int(before * 1000))
+            )
             bounds = await bus.bounds(topic)
-            if limits := {part: limit for part, limit in limits.items() if part in bounds and limit > bounds[part].start}:
+            if limits := {
+                part: limit for part, limit in limits.items() if part in bounds and limit > bounds[part].start
+            }:
                 await ledger.writing(history.mark_trimmed, topic, before)
                 await bus.trim(topic, limits)
     while await ledger.writing(history.prune, before):

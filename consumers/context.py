@@ -22,8 +22,21 @@ from tokenbus.producers.spool import TokenList
 
 
 class Context:
-    def __init__(self, stores: Stores, step: Step, place: Place, transaction: Transaction | None, unpacked: dict[str, BinaryIO]) -> None:
-        self.stores, self.step, self.place, self.transaction, self.unpacked = stores, step, place, transaction, unpacked
+    def __init__(
+        self,
+        stores: Stores,
+        step: Step,
+        place: Place,
+        transaction: Transaction | None,
+        unpacked: dict[str, BinaryIO],
+    ) -> None:
+        self.stores, self.step, self.place, self.transaction, self.unpacked = (
+            stores,
+            step,
+            place,
+            transaction,
+            unpacked,
+        )
         self.plain = not step.unpack
         self.attempt = 1
         self.views: dict[int, StepView] = {}
@@ -52,7 +65,9 @@ class Context:
         values: dict[str, Any] = json.decode(source.variables)
         for name, listed in source.lists.items():
             if name != source.token_variable:
-                values[name] = json.decode(listed.json) if listed.json else TokenList(self.stores.payloads, listed)
+                values[name] = (
+                    json.decode(listed.json) if listed.json else TokenList(self.stores.payloads, listed)
+                )
         if source.overrides:
             values |= json.decode(json.encode(source.overrides))  # a copy, which the handler may change
         if source.token_variable:
@@ -109,9 +124,18 @@ class StepView:
             origin.traceparent = parent[:200].decode(errors="replace")
         if source := context.source(message):
             origin.depth, origin.role = source.depth, "alert" if source.role == "alert" else "call"
-            origin.key = source.key if source.carries_key or (not source.target.group and source.lanes == 1) else None
-        if above := context.replay or (source if source and source.target.group == context.place.grp else None):
-            origin.parent, origin.scope, origin.began, origin.awaited = above.id, above.scope, above.began, above.awaited
+            origin.key = (
+                source.key if source.carries_key or (not source.target.group and source.lanes == 1) else None
+            )
+        if above := context.replay or (
+            source if source and source.target.group == context.place.grp else None
+        ):
+            origin.parent, origin.scope, origin.began, origin.awaited = (
+                above.id,
+                above.scope,
+                above.began,
+                above.awaited,
+            )
         return origin
 
     @property
@@ -135,7 +159,9 @@ class StepView:
     @cached_property
     def _scope_row(self) -> Any:
         with self._ledger.read() as tx:
-            return tx.one("SELECT profile, skipped, halt, muted, gaps FROM fanouts WHERE id = :id", id=self.scope)
+            return tx.one(
+                "SELECT profile, skipped, halt, muted, gaps FROM fanouts WHERE id = :id", id=self.scope
+            )
 
     @property
     def cancelled(self) -> bool:
@@ -160,11 +186,19 @@ class StepView:
         with self._ledger.read() as tx:
             if state := tx.value("SELECT state FROM fanouts WHERE id = :id", id=scope):
                 return bool(state != "done")
-            plans = {step.topic: step for step in self.config.steps.values() if step.name == step.owner and step.mongo_import}
-            for row in tx.all("SELECT * FROM slices WHERE state <> 'behind' AND grp IN :groups", groups=list(plans)):
+            plans = {
+                step.topic: step
+                for step in self.config.steps.values()
+                if step.name == step.owner and step.mongo_import
+            }
+            for row in tx.all(
+                "SELECT * FROM slices WHERE state <> 'behind' AND grp IN :groups", groups=list(plans)
+            ):
                 place, route = Place.of(row), plans[row.grp].routes[0]
                 body = tx.value("SELECT body FROM bodies WHERE id = :id", id=row.id)
-                if not body or any(Origin(place.job_id(each), "").fanout_id(route) == scope for each in decode(body)):
+                if not body or any(
+                    Origin(place.job_id(each), "").fanout_id(route) == scope for each in decode(body)
+                ):
                     return True
             # Its plan may have ended between the two looks.
             return bool(tx.value("SELECT 1 FROM fanouts WHERE id = :id AND state <> 'done'", id=scope))

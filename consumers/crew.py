@@ -21,8 +21,21 @@ _SLOW_JOB = 0.1
 
 
 class Crew:
-    def __init__(self, stores: Stores, steps: Sequence[Step], worker: str, size: int, listen: Callable[[dict[str, Any]], None]) -> None:
-        self._stores, self._steps, self._worker, self._size, self._listen = stores, steps, worker, size, listen
+    def __init__(
+        self,
+        stores: Stores,
+        steps: Sequence[Step],
+        worker: str,
+        size: int,
+        listen: Callable[[dict[str, Any]], None],
+    ) -> None:
+        self._stores, self._steps, self._worker, self._size, self._listen = (
+            stores,
+            steps,
+            worker,
+            size,
+            listen,
+        )
         self._shortest_lease = min(step.lease for step in steps)
         self._renewed = 0.0
         self._stopping = self._serving = False
@@ -118,13 +131,26 @@ class Crew:
             child.frozen_since = (child.frozen_since or now) if child.is_frozen() else 0
             if child.frozen_since and now > child.frozen_since + (slot.lease or self._shortest_lease):
                 child.kill()
-        started, waiting, epoch, position, span, step = slot.started, slot.waiting, slot.epoch, slot.position, slot.span, self._steps[slot.step]
+        started, waiting, epoch, position, span, step = (
+            slot.started,
+            slot.waiting,
+            slot.epoch,
+            slot.position,
+            slot.span,
+            self._steps[slot.step],
+        )
         if not started or slot.started != started:
             return None
         if step.timeout and not waiting and now > started + step.timeout:
             child.kill(Blame(position, span, f"the handler passed its timeout of {step.timeout:g} seconds"))
         elif step.memory_limit and child.memory() > step.memory_limit:
-            child.kill(Blame(position, span, f"the handler passed its memory_limit of {step.memory_limit.human_readable(True)}"))
+            child.kill(
+                Blame(
+                    position,
+                    span,
+                    f"the handler passed its memory_limit of {step.memory_limit.human_readable(True)}",
+                )
+            )
         elif now > started + _SLOW_JOB and child.made_way != (epoch, position):
             child.made_way = (epoch, position)
             return epoch, position, step

@@ -62,13 +62,17 @@ class Handlers:
             if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
                 file = self._root / f"{module_name.replace('.', '/')}.py"
                 raise UsageError(f'{where}: there is no module "{module_name}" (looked for {file})') from None
-            raise UsageError(f'{where}: the module "{module_name}" fails to import:\n{trace(error).rstrip()}') from None
+            raise UsageError(
+                f'{where}: the module "{module_name}" fails to import:\n{trace(error).rstrip()}'
+            ) from None
         try:
             function: Handler = functools.reduce(getattr, name.split("."), module)  # type: ignore[assignment]
         except AttributeError:
             known = (each for each, value in vars(module).items() if callable(value))
             file_name = getattr(module, "__file__", module_name)
-            raise UsageError(f'{where}: {file_name} has no function "{name}"{suggestion(name, known)}') from None
+            raise UsageError(
+                f'{where}: {file_name} has no function "{name}"{suggestion(name, known)}'
+            ) from None
         if not callable(function):
             raise UsageError(f"{where}: {step.handler} is no function")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):

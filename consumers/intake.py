@@ -20,7 +20,14 @@ _PLENTY = 2000
 
 
 class Intake:
-    def __init__(self, stores: Stores, step: Step, topic: str, queued: Callable[[], None], runners_idle: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        stores: Stores,
+        step: Step,
+        topic: str,
+        queued: Callable[[], None],
+        runners_idle: Callable[[], bool],
+    ) -> None:
         self._stores, self._step, self._topic = stores, step, topic
         self._queued, self._runners_idle = queued, runners_idle
         self._reader: Reader | None = None
@@ -45,7 +52,9 @@ class Intake:
         bounds = await stores.bus.bounds(topic)
         if await stores.bus.describe(topic) != info:
             raise OutageError(f'the topic "{topic}"', "it is being changed")
-        self._positions = await stores.ledger.writing(cursors.place, self._step, topic, info.identity, bounds, seen)
+        self._positions = await stores.ledger.writing(
+            cursors.place, self._step, topic, info.identity, bounds, seen
+        )
         self._committed = {}
         self._reader = await stores.bus.reader(topic, self._positions, group)
         self.placed.set()
@@ -61,10 +70,17 @@ class Intake:
             return None
         if not fetched:
             return 0
-        if await self._stores.bus.describe(self._topic) != info:  # offsets of a new topic would pass for the old one's
+        if (
+            await self._stores.bus.describe(self._topic) != info
+        ):  # offsets of a new topic would pass for the old one's
             return None
-        reads = {part: (self._positions[part], each.position, messages.decode(each.records)) for part, each in fetched.items()}
-        if not await self._stores.ledger.writing(cursors.take_in, self._step, self._topic, info.identity, reads):
+        reads = {
+            part: (self._positions[part], each.position, messages.decode(each.records))
+            for part, each in fetched.items()
+        }
+        if not await self._stores.ledger.writing(
+            cursors.take_in, self._step, self._topic, info.identity, reads
+        ):
             return None
         self._positions |= {part: each.position for part, each in fetched.items()}
         self._queued()
@@ -99,7 +115,9 @@ class Intake:
         """The committed offset trails the unfinished work, so that Kafka's own tools show the true lag."""
         if self._reader and self._committed != self._positions:
             reader = self._reader
-            offsets = await self._stores.ledger.reading(cursors.unfinished_from, self._step.topic, self._topic)
+            offsets = await self._stores.ledger.reading(
+                cursors.unfinished_from, self._step.topic, self._topic
+            )
             if offsets != self._committed:
                 await reader.commit(offsets)
                 self._committed = offsets

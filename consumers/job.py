@@ -125,7 +125,9 @@ class Job:
 
     def parse(self, model: type[Model]) -> Model:
         """The payload as JSON, validated by a pydantic model."""
-        return model.model_validate_json(self.read().decode(self._context.step.encoding).removeprefix("\ufeff"))
+        return model.model_validate_json(
+            self.read().decode(self._context.step.encoding).removeprefix("\ufeff")
+        )
 
     def output(self) -> TextIO:
         """Open a new sheet for the routes with `content = "output"`."""

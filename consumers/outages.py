@@ -23,7 +23,9 @@ class Outages:
         before, self._seen_by[witness] = self._seen_by.get(witness), what
         if what not in self.current:
             self.current[what] = self._config.redact(cause)
-            log.warning("%s is unavailable: %s; waiting for it, and nothing is lost", what, self.current[what])
+            log.warning(
+                "%s is unavailable: %s; waiting for it, and nothing is lost", what, self.current[what]
+            )
         self._clear(before)
 
     def over(self, witness: Hashable) -> None:

@@ -65,7 +65,11 @@ class Runner:
 
     def is_to_blame(self, job: str, outage: OutageError, transaction: Transaction | None) -> bool:
         """A job that loses its connection again and again, to a database that is up, is no outage."""
-        if not transaction or outage.what != transaction.database.what or "connection" not in outage.cause.lower():
+        if (
+            not transaction
+            or outage.what != transaction.database.what
+            or "connection" not in outage.cause.lower()
+        ):
             return False
         with suppress(OutageError):
             transaction.database.engine.dispose()
@@ -105,7 +109,9 @@ class Runner:
         turn = Turn(self, claim)
         turn.run()
         slot.lease = slot.epoch = 0
-        self.tell({"tally": turn.tally, "over": step.name if was_paused and step.name not in self.paused else None})
+        self.tell(
+            {"tally": turn.tally, "over": step.name if was_paused and step.name not in self.paused else None}
+        )
         return True
 
     def close(self) -> None:

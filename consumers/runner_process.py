@@ -80,18 +80,25 @@ def main() -> None:
     shared, channel, lifeline = map(int, sys.argv[2:5])
     for descriptor in (shared, channel, lifeline):
         os.set_inheritable(descriptor, False)
-    if sys.platform == "linux":  # the kernel kills the group when the pipe closes, even if a handler holds the GIL
+    if (
+        sys.platform == "linux"
+    ):  # the kernel kills the group when the pipe closes, even if a handler holds the GIL
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    for number in (signal.SIGTERM, signal.SIGINT):  # service managers signal every process; the supervisor decides
+    for number in (
+        signal.SIGTERM,
+        signal.SIGINT,
+    ):  # service managers signal every process; the supervisor decides
         signal.signal(number, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     faulthandler.enable()
 
     memory = mmap.mmap(shared, 0)
     config, names, worker, path = pickle.loads(memory[mmap.PAGESIZE :])
-    runner = ProcessRunner(Stores(config), [config.steps[name] for name in names], worker, sys.argv[1], Slot.from_buffer(memory))
+    runner = ProcessRunner(
+        Stores(config), [config.steps[name] for name in names], worker, sys.argv[1], Slot.from_buffer(memory)
+    )
     runner.channel = socket.socket(fileno=channel)
     threading.Thread(target=runner.guard, args=(lifeline,), daemon=True).start()
     sys.path[:] = dict.fromkeys([str(config.root), *path, *sys.path])

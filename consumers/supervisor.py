@@ -40,7 +40,9 @@ class Observer:
 
 
 class Worker:
-    def __init__(self, stores: Stores, steps: Sequence[Step], processes: int | None, observer: Observer | None = None) -> None:
+    def __init__(
+        self, stores: Stores, steps: Sequence[Step], processes: int | None, observer: Observer | None = None
+    ) -> None:
         if not steps:
             raise UsageError("the project has no profiles, so there is nothing to work on")
         if processes is not None and not 1 <= processes <= 1024:
@@ -92,13 +94,17 @@ class Worker:
         sys.setswitchinterval(0.0005)  # a thread that holds the ledger's lock must not queue for the GIL
         try:
             self._crew.fill() if eager else self._crew.hire_first()
-            databases = [self.stores.database(name) for name in {step.transaction for step in self.steps} if name]
+            databases = [
+                self.stores.database(name) for name in {step.transaction for step in self.steps} if name
+            ]
             for step in self.steps:
                 if step.mongo_import:
                     self.stores.config.connection(step.mongo_import.connection)
             assert self.stores.payloads and self.stores.bus
             if not patient:
-                await asyncio.gather(self.stores.connect(), *(asyncio.to_thread(each.ping) for each in databases))
+                await asyncio.gather(
+                    self.stores.connect(), *(asyncio.to_thread(each.ping) for each in databases)
+                )
                 for database in databases:
                     database.engine.dispose()
             await self._crew.handlers_loaded()
@@ -113,7 +119,9 @@ class Worker:
         """Work until told to stop, or until the condition holds."""
         try:
             async with asyncio.TaskGroup() as tasks:
-                background = [tasks.create_task(each) for each in (self._serve(), self._crew.watch(self.outages))]
+                background = [
+                    tasks.create_task(each) for each in (self._serve(), self._crew.watch(self.outages))
+                ]
                 if until:
                     background.append(tasks.create_task(self._stop_when(until)))
                 await self._stop.wait()
@@ -164,7 +172,9 @@ class Worker:
 
     async def _heartbeat(self, tasks: asyncio.TaskGroup) -> None:
         set_out = clock()
-        mine = await self.stores.ledger.writing(workers.heartbeat, self.name, Identity.of(), self.steps, self._crew.idle)
+        mine = await self.stores.ledger.writing(
+            workers.heartbeat, self.name, Identity.of(), self.steps, self._crew.idle
+        )
         self._crew.renew(set_out)
         if not self._beat:
             self._crew.wake()
@@ -172,7 +182,9 @@ class Worker:
         for lost in self._intakes.keys() - mine:
             self._intakes.pop(lost)[1].cancel()
         for group, topic in mine - self._intakes.keys():
-            intake = Intake(self.stores, self._by_group[group], topic, self._queued, lambda: self._crew.idle > 0)
+            intake = Intake(
+                self.stores, self._by_group[group], topic, self._queued, lambda: self._crew.idle > 0
+            )
             self._intakes[group, topic] = intake, tasks.create_task(intake.run(self.outages))
 
     def _queued(self) -> None:
@@ -207,7 +219,10 @@ class Worker:
 
     async def is_drained(self) -> bool:
         """Nothing is running or due, and nothing was on the bus beyond the cursors that said so."""
-        if not self._crew.idle or await self.stores.ledger.reading(reports.at_rest, self._subscriptions) is None:
+        if (
+            not self._crew.idle
+            or await self.stores.ledger.reading(reports.at_rest, self._subscriptions) is None
+        ):
             return False
         if (rest := await self.stores.ledger.writing(reports.at_rest, self._subscriptions)) is None:
             return False
@@ -226,7 +241,9 @@ class Worker:
             return True
         if not self._crew.idle or not await ledger.reading(reports.any_failed):
             return False
-        return bool(await ledger.reading(reports.blockers, run) and await ledger.writing(reports.blockers, run))
+        return bool(
+            await ledger.reading(reports.blockers, run) and await ledger.writing(reports.blockers, run)
+        )
 
 
 def _cores() -> int:

@@ -12,7 +12,9 @@ from tokenbus.contracts.errors import OutageError, TokenbusError, UsageError
 
 class _JobConnection(Connection):
     def commit(self) -> None:
-        raise UsageError("job.db is committed when the handler returns, together with its receipt; remove the commit()")
+        raise UsageError(
+            "job.db is committed when the handler returns, together with its receipt; remove the commit()"
+        )
 
 
 class Transaction:
@@ -40,12 +42,18 @@ class Transaction:
                 connection = self.begin()
                 parts = (jobs[start : start + 5000] for start in range(0, len(jobs), 5000))
                 query = select(RECEIPTS.c.job, RECEIPTS.c.plan)
-                found = {job: plan for part in parts for job, plan in connection.execute(query.where(RECEIPTS.c.job.in_(part)))}
+                found = {
+                    job: plan
+                    for part in parts
+                    for job, plan in connection.execute(query.where(RECEIPTS.c.job.in_(part)))
+                }
                 connection.rollback()
                 return found
         except DBAPIError as error:
             self._has_table = False
-            raise TokenbusError(f"{self.database.what} refuses the table {RECEIPTS.name}, which job.db needs: {error.orig}") from None
+            raise TokenbusError(
+                f"{self.database.what} refuses the table {RECEIPTS.name}, which job.db needs: {error.orig}"
+            ) from None
 
     def _ensure_table(self) -> None:
         if self._has_table:
@@ -84,7 +92,9 @@ class Transaction:
             try:
                 connection = self.begin()
                 for start in range(0, len(jobs), 5000):
-                    connection.execute(RECEIPTS.delete().where(RECEIPTS.c.job.in_(jobs[start : start + 5000])))
+                    connection.execute(
+                        RECEIPTS.delete().where(RECEIPTS.c.job.in_(jobs[start : start + 5000]))
+                    )
                 Connection.commit(connection)
             except BaseException:
                 self.abort()

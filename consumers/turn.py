@@ -122,7 +122,9 @@ class Turn:
             self._receipts = transaction.receipts([*map(self._claim.place.job_id, self._claim.messages)])
         return self._runner.handlers.get(self._step)
 
-    def _guarded(self, work: Callable[..., Any], group: Sequence[Message], *args: Any, started: bool = True) -> Any:
+    def _guarded(
+        self, work: Callable[..., Any], group: Sequence[Message], *args: Any, started: bool = True
+    ) -> Any:
         """Whatever goes wrong in here is the job's failure, or an outage that it waits out."""
         try:
             return work(group, *args)
@@ -133,7 +135,12 @@ class Turn:
             outage = self._outage(error)
             if self._context.transaction:
                 self._context.transaction.abort()
-            if outage and not (started and self._runner.is_to_blame(self._claim.place.job_id(group[0]), outage, self._context.transaction)):
+            if outage and not (
+                started
+                and self._runner.is_to_blame(
+                    self._claim.place.job_id(group[0]), outage, self._context.transaction
+                )
+            ):
                 self._runner.tell({"outage": [self._step.name, outage.what, outage.cause]})
                 self._runner.paused.add(self._step.name)
                 self._end(claims.release, pause=_OUTAGE_PAUSE, started=started)
@@ -157,7 +164,11 @@ class Turn:
         plans: Plans = {}
         slot.position, slot.span = group[0].offset, len(group)
         if self._receipts:
-            found = {m.offset: self._receipts[job] for m in group if (job := context.place.job_id(m)) in self._receipts}
+            found = {
+                m.offset: self._receipts[job]
+                for m in group
+                if (job := context.place.job_id(m)) in self._receipts
+            }
             plans = {offset: _decode_plan(plan) for offset, plan in found.items() if plan}
             if not (group := [message for message in group if message.offset not in found]):
                 return plans
@@ -165,7 +176,9 @@ class Turn:
         started = slot.started = self._runner.mind_lease()
         handler(jobs.copy() if step.batch else jobs[0])
         if step.routes or (step.mongo_import and jobs[0].step.closes):
-            plans |= {message.offset: self._prepare(message, job) for message, job in zip(group, jobs, strict=True)}
+            plans |= {
+                message.offset: self._prepare(message, job) for message, job in zip(group, jobs, strict=True)
+            }
         slot.started = 0
         self.tally.seconds.append(clock() - started)
         if context.views:
@@ -179,7 +192,9 @@ class Turn:
         plan = Plan()
         if view.routes and not (context.replay and not context.replay.routes and not _is_plan(self._step)):
             received = Payload(message, context)
-            plan = Preparation(context.stores, self._step, view.origin, received, job.vars, view.finished_sheets()).plan()
+            plan = Preparation(
+                context.stores, self._step, view.origin, received, job.vars, view.finished_sheets()
+            ).plan()
         if view.closes:
             own = {name: value for name, value in job.vars.items() if not name.startswith(variables.PREFIX)}
             plan.results = variables.pack(variables.handed_on(own))
@@ -194,7 +209,9 @@ class Turn:
             for plan in fresh:
                 plan.void = True
             return
-        receipts = [(place.job_id(m), msgpack.encode(plans[m.offset]) if m.offset in plans else None) for m in group]
+        receipts = [
+            (place.job_id(m), msgpack.encode(plans[m.offset]) if m.offset in plans else None) for m in group
+        ]
         self._runner.mind_lease()
         try:
             transaction.commit(receipts)
@@ -225,7 +242,9 @@ class Turn:
             if verdict.error and not cancelled:
                 keep = msgpack.encode(plan) if verdict.waits_for else None
                 piece.job |= {"plan": keep, "waits_for": verdict.waits_for}
-                outcomes.fail(piece, self._runner.stores.config, self._step, Failed(verdict.error, span=len(group)))
+                outcomes.fail(
+                    piece, self._runner.stores.config, self._step, Failed(verdict.error, span=len(group))
+                )
                 self.tally.failed = 1
                 return None
             if verdict.waits_for and not cancelled:

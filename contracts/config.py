@@ -29,7 +29,11 @@ def expand(value: str, setting: str) -> str:
         if match[1] not in os.environ:
             raise UsageError(f"{setting} needs the environment variable {match[1]}, which is not set")
         text = os.environ[match[1]]
-        return quote(text, safe="") if password and password.start(1) <= match.start() < password.end(1) else text
+        return (
+            quote(text, safe="")
+            if password and password.start(1) <= match.start() < password.end(1)
+            else text
+        )
 
     return _VARIABLE.sub(read, value)
 
@@ -202,10 +206,14 @@ class Config(Settings):
             url = _VARIABLE.sub(lambda match: os.environ.get(match[1], ""), value or "")
             secrets.update(_URL_PASSWORD.findall(url), _OPTION_PASSWORD.findall(url))
         secrets.add(_VARIABLE.sub(lambda match: os.environ.get(match[1], ""), self.kafka.password or ""))
-        forms = {form for secret in secrets if secret for form in (secret, unquote(secret), quote(secret, safe=""))}
+        forms = {
+            form for secret in secrets if secret for form in (secret, unquote(secret), quote(secret, safe=""))
+        }
         for form in sorted(forms, key=len, reverse=True):
             # A very short password is hidden only as a word, or it would eat into every other word.
-            text = re.sub(re.escape(form) if len(form) > 3 else rf"(?<!\w){re.escape(form)}(?!\w)", "***", text)
+            text = re.sub(
+                re.escape(form) if len(form) > 3 else rf"(?<!\w){re.escape(form)}(?!\w)", "***", text
+            )
         return text
 
     @model_validator(mode="after")

@@ -103,7 +103,9 @@ class Message(Struct, array_like=True, omit_defaults=True, gc=False):
     def refused(self, why: str) -> "Message":
         """The same record as a dead letter: it belongs to no run, and holds no key."""
         problem = f"the message at offset {self.offset} cannot be read: {printable(why)}"
-        return Message(self.offset, self.timestamp, None, self.value, self.headers, Kind.UNREADABLE, problem=problem)
+        return Message(
+            self.offset, self.timestamp, None, self.value, self.headers, Kind.UNREADABLE, problem=problem
+        )
 
 
 def key_bytes(key: str | bytes) -> bytes:
@@ -138,7 +140,10 @@ def lane_key(fanout: FanOut, lane: int) -> bytes | None:
 def encode(fanout: FanOut, lane: int, items: Iterable[tuple[int, bytes]]) -> list[Outgoing]:
     """The records of one lane, from counters with their token (as JSON) or value."""
     is_call = fanout.form not in ("event", "lines")
-    shared = [*_envelope(CALL_TYPE if is_call else EVENT_TYPE, fanout.run, f"/{fanout.id}/{lane}"), *fanout.headers]
+    shared = [
+        *_envelope(CALL_TYPE if is_call else EVENT_TYPE, fanout.run, f"/{fanout.id}/{lane}"),
+        *fanout.headers,
+    ]
     key, name = lane_key(fanout, lane), fanout.id.encode() + b"-%d"
     if is_call:
         shared.append(("content-type", b"application/json"))

@@ -6,7 +6,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, StringConstraints, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
 
 from tokenbus.contracts.mongo import MongoImport
 from tokenbus.contracts.text import suggestion
@@ -176,7 +184,9 @@ class Profile(Settings):
             if route.name in named:
                 raise ValueError(f'two routes have the name "{route.name}"')
             if (after := route.on_success or route.on_error) and after not in named:
-                raise ValueError(f'route {number} follows "{after}", which is no earlier route{suggestion(after, named)}')
+                raise ValueError(
+                    f'route {number} follows "{after}", which is no earlier route{suggestion(after, named)}'
+                )
             name = stem = route.name or route.target or str(route.topic)
             twins = 1
             while not route.name and (name in named or name in given):

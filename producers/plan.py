@@ -42,7 +42,10 @@ def follow(plan: Plan, send: Callable[[FanOut], Answer | None]) -> Verdict:
             errors.append(failure._replace(error=f'route "{leg.route}": {failure.error}'))
     if not errors:
         return Verdict()
-    return Verdict("\n".join(str(each.error) for each in errors), next((e.waits_for for e in errors if e.waits_for), None))
+    return Verdict(
+        "\n".join(str(each.error) for each in errors),
+        next((e.waits_for for e in errors if e.waits_for), None),
+    )
 
 
 def _is_due(leg: Leg, ended: dict[str | None, str], void: bool) -> bool:

@@ -61,7 +61,9 @@ def _source(data: Any, encoding: str) -> AbstractContextManager[BinaryIO]:
             raise UsageError(f"cannot read {data}: {error.strerror}") from None
     if isinstance(data, io.TextIOBase):
         raise UsageError('open the file in binary mode ("rb"), or pass its path')
-    return nullcontext(cast(BinaryIO, data)) if hasattr(data, "read") else io.BytesIO(_as_bytes(data, encoding))
+    return (
+        nullcontext(cast(BinaryIO, data)) if hasattr(data, "read") else io.BytesIO(_as_bytes(data, encoding))
+    )
 
 
 def _as_bytes(data: Any, encoding: str) -> bytes:
@@ -82,7 +84,9 @@ def _headers(given: Mapping[str, str | bytes]) -> list[tuple[str, bytes]]:
         raise UsageError(f'Tokenbus sets the header "{min(taken)}" itself')
     if not all(isinstance(value, str | bytes) for value in given.values()):
         raise UsageError("the value of a header must be text or bytes")
-    headers = {name: v if isinstance(v, bytes) else v.encode(errors="surrogateescape") for name, v in given.items()}
+    headers = {
+        name: v if isinstance(v, bytes) else v.encode(errors="surrogateescape") for name, v in given.items()
+    }
     if (size := sum(len(name) + len(value) for name, value in headers.items())) > limits.HEADERS_BYTES:
         raise UsageError(f"the headers take {size:,} bytes, and the limit is {limits.HEADERS_BYTES:,}")
     return list(headers.items())
@@ -133,7 +137,9 @@ class Publisher:
             if len(value) <= limits.EVENT_BYTES:
                 run = messages.LONE_RUN + secrets.token_hex(10)
                 partition = random.randrange(partitions) if key is None else partition_of(key, partitions)
-                await self._relay.send(target.topic, {partition: [messages.lone_event(run, key, value, headers)]})
+                await self._relay.send(
+                    target.topic, {partition: [messages.lone_event(run, key, value, headers)]}
+                )
                 return run
 
         run = what.id or new_run_id()
@@ -173,7 +179,9 @@ class Publisher:
     def _expect_subscribers(self, tx: Tx, fanout: FanOut) -> None:
         """A subscriber in the project file will read this, even if it has never run."""
         steps = self._config.steps.values()
-        cursors.subscribe(tx, [s for s in steps if fanout.target.topic in s.subscribe and s.start == "earliest"])
+        cursors.subscribe(
+            tx, [s for s in steps if fanout.target.topic in s.subscribe and s.start == "earliest"]
+        )
 
     def _filled(self, fanout: FanOut, what: Publication, encoding: str, holder: str) -> FanOut:
         with _source(what.data, encoding) as source:
@@ -190,7 +198,9 @@ class Publisher:
                 head += more
             if what.tokens is None and not what.stored and len(head) <= limits.EVENT_BYTES:
                 return replace(fanout, form="event", outbox=bytes(head))
-            fanout = replace(fanout, headers=[header for header in fanout.headers if header[0] != "content-type"])
+            fanout = replace(
+                fanout, headers=[header for header in fanout.headers if header[0] != "content-type"]
+            )
             if what.data is None:
                 return fanout
             with self._stores.new_file("payload", holder) as (name, sink):
@@ -203,7 +213,9 @@ class Publisher:
             return spool.tokens(self._stores, holder, tokens, "tokens")
         name = str(tokens) if isinstance(tokens, os.PathLike) else "the token file"
         with _source(tokens, encoding) as source:
-            trimmed = (line.decode().strip() for block in read_lines(source, encoding, name) for line in block)
+            trimmed = (
+                line.decode().strip() for block in read_lines(source, encoding, name) for line in block
+            )
             return spool.tokens(self._stores, holder, filter(None, trimmed), name)
 
 

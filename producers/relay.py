@@ -73,7 +73,11 @@ class Relay:
         count = size = 0
         for sending in sendings:
             key = messages.shared_key(sending.fanout)
-            if count >= _ROUND_RECORDS or size >= _ROUND_BYTES or (key is not None and key in unfinished_keys):
+            if (
+                count >= _ROUND_RECORDS
+                or size >= _ROUND_BYTES
+                or (key is not None and key in unfinished_keys)
+            ):
                 unfinished_keys.add(key)
                 continue
             items = await self._next_items(sending, max(1, long_ones))
@@ -90,7 +94,9 @@ class Relay:
         usual = position / sending.sent if sending.sent else 2
         most = int(min(_ROUND_BYTES, usual * _ROUND_RECORDS) / (share + 1)) + 1
         if fanout.spool:
-            items, sending.spooled = await asyncio.to_thread(spool.read, self._stores.payloads, fanout, position, most)
+            items, sending.spooled = await asyncio.to_thread(
+                spool.read, self._stores.payloads, fanout, position, most
+            )
         else:
             items, sending.spooled = spool.read(self._stores.payloads, fanout, position, spool.INLINE_BYTES)
         return items
@@ -104,7 +110,9 @@ class Relay:
             lane = (sending.sent + skip) % lanes
             counters = range(sending.sent + skip + 1, sending.sent + len(items) + 1, lanes)
             partition = (first + lane) % sending.partitions % self._partitions[fanout.target.topic]
-            records[partition] += messages.encode(fanout, lane, zip(counters, items[skip::lanes], strict=True))
+            records[partition] += messages.encode(
+                fanout, lane, zip(counters, items[skip::lanes], strict=True)
+            )
         sending.sent += len(items)
 
     async def deliver(self, fanout_id: str) -> None:

@@ -29,7 +29,9 @@ def _parse(point: str | datetime) -> tuple[int, int] | int:
         try:
             point = datetime.fromisoformat(point)
         except ValueError:
-            raise UsageError(f'"{point}" is neither PARTITION:OFFSET nor a time such as 2027-01-31T09:00') from None
+            raise UsageError(
+                f'"{point}" is neither PARTITION:OFFSET nor a time such as 2027-01-31T09:00'
+            ) from None
     return int((point if point.tzinfo else point.replace(tzinfo=UTC)).timestamp() * 1000)
 
 
@@ -59,7 +61,10 @@ class Span:
             low, high = stored[part]
             start = first[1] if isinstance(first, tuple) else starts.get(part, low)
             end = min(high, last[1] + 1) if isinstance(last, tuple) else ends.get(part, high)
-            if whole and (start < low or (isinstance(first, int) and start == low > 0 and await self._cut(stores, first))):
+            if whole and (
+                start < low
+                or (isinstance(first, int) and start == low > 0 and await self._cut(stores, first))
+            ):
                 raise TokenbusError(
                     f'partition {part} of "{self.topic}" now begins at offset {low}: earlier messages are gone, '
                     "so the replay would not be whole; choose a later start, or none to replay all that is left"
@@ -72,14 +77,18 @@ class Span:
         trimmed = await stores.ledger.reading(replays.trimmed_before, self.topic)
         return trimmed is None or milliseconds < trimmed * 1000
 
-    async def read(self, stores: Stores, ranges: Mapping[int, Bounds]) -> AsyncGenerator[tuple[int, list[Message]], None]:
+    async def read(
+        self, stores: Stores, ranges: Mapping[int, Bounds]
+    ) -> AsyncGenerator[tuple[int, list[Message]], None]:
         """The selected messages, without the repeats of resumed fan-outs."""
         last: dict[tuple[str, int], int] = {}
         async with aclosing(stores.bus.scan(self.topic, ranges)) as scan:
             async for part, records in scan:
                 kept = []
                 for message in messages.decode(records):
-                    if self.key not in (None, message.key) or (self.run and self.run != message.run_id(self.topic, part)):
+                    if self.key not in (None, message.key) or (
+                        self.run and self.run != message.run_id(self.topic, part)
+                    ):
                         continue
                     if message.fanout:
                         if message.counter <= last.get((message.fanout, message.lane), 0):
@@ -92,10 +101,14 @@ class Span:
 async def replay(stores: Stores, span: Span, step: Step, *, routes: bool, dry_run: bool) -> Replay:
     imports = step.mongo_import
     if imports and (imports.mode != "upsert" or step.name != step.owner):
-        raise UsageError(f'a replay of the import "{step.owner}" could double or drop rows; run it again instead')
+        raise UsageError(
+            f'a replay of the import "{step.owner}" could double or drop rows; run it again instead'
+        )
     await stores.connect()
     ledger, run = stores.ledger, new_run_id()
-    fanout = FanOut(id=derive_id(ledger.id, run), run=run, target=Target.of(step), role="replay", total=0, routes=routes)
+    fanout = FanOut(
+        id=derive_id(ledger.id, run), run=run, target=Target.of(step), role="replay", total=0, routes=routes
+    )
     await span.ranges(stores, whole=True)  # a wrong call must not even pause the group
     if dry_run:
         return Replay(run=None, messages=await _queue(stores, span, step, None))
@@ -133,9 +146,13 @@ async def _queue(stores: Stores, span: Span, step: Step, fanout: FanOut | None) 
             seen += len(found)
             total += await (ledger.writing if fanout else ledger.reading)(take, part, found)
     if span.run and span.start is span.end is span.key is None:
-        expected = await ledger.reading(replays.messages_of, span.run, span.topic, step.topic if up_to_position else None)
+        expected = await ledger.reading(
+            replays.messages_of, span.run, span.topic, step.topic if up_to_position else None
+        )
         if seen < expected:
-            raise TokenbusError(f'{expected - seen:,} of the messages of run {span.run} are gone from "{span.topic}"')
+            raise TokenbusError(
+                f'{expected - seen:,} of the messages of run {span.run} are gone from "{span.topic}"'
+            )
         if not seen:
             raise TokenbusError(f'"{span.topic}" holds no message of run {span.run} that the group has read')
     return total

@@ -57,7 +57,15 @@ class Received(Protocol):
 
 
 class Preparation:
-    def __init__(self, stores: Stores, step: Step, origin: Origin, received: Received, values: dict[str, Any], sheets: Sequence[BinaryIO]) -> None:
+    def __init__(
+        self,
+        stores: Stores,
+        step: Step,
+        origin: Origin,
+        received: Received,
+        values: dict[str, Any],
+        sheets: Sequence[BinaryIO],
+    ) -> None:
         self._stores, self._step, self._origin, self._config = stores, step, origin, stores.config
         self._received, self._values, self._sheets = received, values, sheets
         self._spools: dict[tuple[str, str], Spool | DataError] = {}
@@ -75,13 +83,17 @@ class Preparation:
             if after and needed not in possible.get(after, ()):
                 continue
             counter = route.counter and variables.called(route.counter)
-            leg = Leg(route=str(route.name), on_success=route.on_success, on_error=route.on_error, counter=counter)
+            leg = Leg(
+                route=str(route.name), on_success=route.on_success, on_error=route.on_error, counter=counter
+            )
             try:
                 sheets = [[sheet] for sheet in self._sheets] if route.per_sheet else [list(self._sheets)]
                 leg.fanouts = [self._fanout(route, number, each) for number, each in enumerate(sheets)]
             except DataError as error:
                 leg.error = str(error)
-            possible[route.name] = {"error"} if leg.error else {"success", "error"} if route.waits else {"success"}
+            possible[route.name] = (
+                {"error"} if leg.error else {"success", "error"} if route.waits else {"success"}
+            )
             legs.append((route, leg))
         self._add_variables(legs)
         return Plan(legs=[leg for _, leg in legs])
@@ -92,13 +104,17 @@ class Preparation:
         if not name or value is None or isinstance(value, Chunks) or self._spool_key(route) in self._spools:
             return
         try:
-            spooled = spool.tokens(self._stores, self._origin.job, value, f'the variable "{name}"', route.delimiter)
+            spooled = spool.tokens(
+                self._stores, self._origin.job, value, f'the variable "{name}"', route.delimiter
+            )
         except DataError as error:
             self._spools[self._spool_key(route)] = error
             return
         self._spools[self._spool_key(route)] = spooled
         as_text = isinstance(value, str) and len(value) <= spool.INLINE_BYTES
-        self._lists.setdefault(name, Listed(spooled.total, variables.to_json(value, name)) if as_text else spooled.listed())
+        self._lists.setdefault(
+            name, Listed(spooled.total, variables.to_json(value, name)) if as_text else spooled.listed()
+        )
 
     def _spool_key(self, route: Route) -> tuple[str, str]:
         name = str(route.parameters)
@@ -107,12 +123,16 @@ class Preparation:
     def _fanout(self, route: Route, number: int, sheets: list[BinaryIO]) -> FanOut:
         origin = self._origin
         if origin.depth >= limits.ROUTE_DEPTH:
-            raise DataError(f"this chain of routes is {limits.ROUTE_DEPTH:,} calls deep, which is the limit; is it a loop?")
+            raise DataError(
+                f"this chain of routes is {limits.ROUTE_DEPTH:,} calls deep, which is the limit; is it a loop?"
+            )
         callee = self._config.step(route.target) if route.target else None
         fanout = FanOut(
             id=origin.fanout_id(route, number),
             run=origin.run,
-            target=Target.of(callee) if callee else Target(str(route.topic), backup_days=self._config.history_days),
+            target=Target.of(callee)
+            if callee
+            else Target(str(route.topic), backup_days=self._config.history_days),
             role=origin.role,
             caller=self._step.name,
             route=route.name,
@@ -121,7 +141,9 @@ class Preparation:
             depth=origin.depth + 1,
             began=origin.began,
             awaited=origin.awaited,
-            headers=[("traceparent", origin.traceparent.encode(errors="replace"))] if origin.traceparent else [],
+            headers=[("traceparent", origin.traceparent.encode(errors="replace"))]
+            if origin.traceparent
+            else [],
             ordered=route.ordered,
             counter_variable=route.counter and variables.called(route.counter),
             waited_for=route.waits,
@@ -133,7 +155,9 @@ class Preparation:
             fanout.key, fanout.carries_key = origin.key, True
         name = route.parameters
         if name and self._values.get(name) is None:
-            raise DataError(f'the variable "{name}", which holds the token list, is not set{suggestion(name, self._values.keys() - {name})}')
+            raise DataError(
+                f'the variable "{name}", which holds the token list, is not set{suggestion(name, self._values.keys() - {name})}'
+            )
         encoding = callee.encoding if callee else "utf-8"
         if not callee and not name:
             self._fill_event(fanout, route, sheets)
@@ -188,7 +212,9 @@ class Preparation:
                 return None
             if self._received.backup and (route.content == "as_received" or self._is_as_wanted(encoding)):
                 return self._received.backup
-        same = route.content if route.content == "as_received" else (route.content, encoding, *map(id, sheets))
+        same = (
+            route.content if route.content == "as_received" else (route.content, encoding, *map(id, sheets))
+        )
         if same not in self._payloads:
             with self._stores.new_file("payload", self._origin.job) as (name, sink):
                 self._write(route, sheets, encoding, sink)
@@ -220,7 +246,9 @@ class Preparation:
         for route, leg in legs:
             cleared.add(leg.counter)
             try:
-                handed = {name: value for name, value in variables.handed_on(values).items() if name not in cleared}
+                handed = {
+                    name: value for name, value in variables.handed_on(values).items() if name not in cleared
+                }
                 lists = {name: value for name, value in handed.items() if isinstance(value, Listed)}
                 packed = variables.pack({name: value for name, value in handed.items() if name not in lists})
             except DataError as error:

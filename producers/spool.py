@@ -69,7 +69,9 @@ def tokens(stores: Stores, holder: str, value: Any, what: str, delimiter: str = 
     if isinstance(value, str):
         value = filter(None, map(str.strip, value.split(delimiter)))
     elif not isinstance(value, Iterable) or isinstance(value, Mapping | bytes | bytearray):
-        raise DataError(f"{what} is a {type(value).__name__}, and a token list is text, a list or a generator")
+        raise DataError(
+            f"{what} is a {type(value).__name__}, and a token list is text, a list or a generator"
+        )
     return write(stores, holder, _encoded(value, f"a token of {what}"))
 
 

@@ -85,16 +85,22 @@ class EmbeddedBus(Bus):
         return await asyncio.get_running_loop().run_in_executor(self._thread, run)
 
     async def describe(self, topic: str) -> TopicInfo | None:
-        sql = "SELECT identity, (SELECT count(*) FROM partitions WHERE topic = name) FROM topics WHERE name = ?"
+        sql = (
+            "SELECT identity, (SELECT count(*) FROM partitions WHERE topic = name) FROM topics WHERE name = ?"
+        )
         row = await self.call(lambda db: db.execute(sql, (topic,)).fetchone())
         return TopicInfo(*row) if row else None
 
     async def create(self, topic: str, partitions: int | None = None) -> bool:
         def insert(db: sqlite3.Connection) -> bool:
             with _writing(db):
-                new = db.execute("INSERT OR IGNORE INTO topics VALUES (?, ?)", (topic, secrets.token_hex(8))).rowcount
+                new = db.execute(
+                    "INSERT OR IGNORE INTO topics VALUES (?, ?)", (topic, secrets.token_hex(8))
+                ).rowcount
                 parts = range(partitions or self._partitions) if new else ()
-                db.executemany("INSERT INTO partitions VALUES (?, ?, 0, 0)", [(topic, part) for part in parts])
+                db.executemany(
+                    "INSERT INTO partitions VALUES (?, ?, 0, 0)", [(topic, part) for part in parts]
+                )
             return bool(new)
 
         return await self.call(insert)
@@ -179,7 +185,9 @@ class _Reader(Reader):
                 if part not in partitions or count >= _POLL_RECORDS or size >= _POLL_BYTES:
                     continue
                 if part not in bounds or not bounds[part].start <= position <= bounds[part].end:
-                    raise OutOfRangeError(f"offset {position} is no longer in partition {part} of {self._topic}")
+                    raise OutOfRangeError(
+                        f"offset {position} is no longer in partition {part} of {self._topic}"
+                    )
                 if position == bounds[part].end:
                     continue
                 records: list[_Record] = []

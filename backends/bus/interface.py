@@ -75,7 +75,9 @@ class Bus(ABC):
     @abstractmethod
     async def close(self) -> None: ...
 
-    async def scan(self, topic: str, ranges: Mapping[int, Bounds]) -> AsyncGenerator[tuple[int, list[Record]], None]:
+    async def scan(
+        self, topic: str, ranges: Mapping[int, Bounds]
+    ) -> AsyncGenerator[tuple[int, list[Record]], None]:
         """The records within the ranges, in order for each partition."""
         ends = {partition: end for partition, (start, end) in ranges.items() if start < end}
         if not ends:

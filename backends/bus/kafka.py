@@ -74,7 +74,9 @@ class KafkaBus(Bus):
                 except errors.KafkaError:
                     continue
                 except NotImplementedError:
-                    raise TokenbusError(f"{self.what} is older than Kafka 2.8, which Tokenbus needs") from None
+                    raise TokenbusError(
+                        f"{self.what} is older than Kafka 2.8, which Tokenbus needs"
+                    ) from None
             raise errors.KafkaConnectionError("no broker answers")
 
     async def describe(self, topic: str) -> TopicInfo | None:
@@ -167,11 +169,15 @@ class KafkaBus(Bus):
         ends = {TopicPartition(topic, part): each.end for part, each in (await self.bounds(topic)).items()}
         async with self._using("offsets") as consumer:
             found = await consumer.offsets_for_times(dict.fromkeys(ends, max(milliseconds, 0)))
-        return {place.partition: found[place].offset if found.get(place) else end for place, end in ends.items()}
+        return {
+            place.partition: found[place].offset if found.get(place) else end for place, end in ends.items()
+        }
 
     async def trim(self, topic: str, before: Mapping[int, int]) -> None:
         async with self._using("admin") as admin:
-            await admin.delete_records({TopicPartition(topic, p): RecordsToDelete(at) for p, at in before.items()})
+            await admin.delete_records(
+                {TopicPartition(topic, p): RecordsToDelete(at) for p, at in before.items()}
+            )
 
     async def close(self) -> None:
         clients, self._clients = self._clients, {}
@@ -200,7 +206,9 @@ class _Reader(Reader):
 
     async def commit(self, offsets: Mapping[int, int]) -> None:
         async with reaching(self._what):
-            await self._consumer.commit({self._places[p]: at for p, at in offsets.items() if p in self._places})
+            await self._consumer.commit(
+                {self._places[p]: at for p, at in offsets.items() if p in self._places}
+            )
 
     async def close(self) -> None:
         await _stop(self._consumer)

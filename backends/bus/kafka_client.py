@@ -21,9 +21,15 @@ DEADLINE = 10.0
 def client_options(config: Config) -> dict[str, Any]:
     kafka = config.kafka
     servers = config.bus_url.removeprefix("kafka://").rstrip("/").split(",")
-    if not all(server.rpartition(":")[2].isdecimal() or ":" not in server for server in servers) or "@" in "".join(servers):
+    if not all(
+        server.rpartition(":")[2].isdecimal() or ":" not in server for server in servers
+    ) or "@" in "".join(servers):
         raise UsageError("bus takes kafka://host:port,host:port; a login belongs under [kafka]")
-    options: dict[str, Any] = {"bootstrap_servers": servers, "client_id": "tokenbus", "request_timeout_ms": 8000}
+    options: dict[str, Any] = {
+        "bootstrap_servers": servers,
+        "client_id": "tokenbus",
+        "request_timeout_ms": 8000,
+    }
     tls = bool(kafka.ca_file or kafka.cert_file or kafka.username) if kafka.tls is None else kafka.tls
     if tls:
         ca, cert, key = (

@@ -32,7 +32,11 @@ class Strip(NamedTuple):
 def throughput(tx: Tx, minutes: int) -> list[tuple[int, int]]:
     """The start of each of the last minutes, with the jobs that finished in it."""
     last = int(tx.now // 60)
-    done = dict(tx.all("SELECT minute, sum(done) FROM ticks WHERE minute > :first GROUP BY minute", first=last - minutes))
+    done = dict(
+        tx.all(
+            "SELECT minute, sum(done) FROM ticks WHERE minute > :first GROUP BY minute", first=last - minutes
+        )
+    )
     return [(minute * 60, int(done.get(minute, 0))) for minute in range(last - minutes + 1, last + 1)]
 
 
@@ -72,7 +76,9 @@ def strips(tx: Tx, run: str) -> tuple[list[Strip], int]:
         f" ORDER BY state <> 'open', NOT {failed}, seq LIMIT {_STRIPS}",
         run=run,
     )
-    queues = {group: _Queued(tx, group, run) for group in {r.grp for r in rows if r.grp and r.state == "open"}}
+    queues = {
+        group: _Queued(tx, group, run) for group in {r.grp for r in rows if r.grp and r.state == "open"}
+    }
     found = [_strip(tx, row, queues.get(row.grp)) for row in sorted(rows, key=lambda row: row.seq)]
     return found, int(tx.value(f"SELECT count(*) {theirs}", run=run))
 
@@ -95,8 +101,12 @@ class _Queued:
         self.states: dict[str | None, dict[int, str]] = {}
         sql = "SELECT state, pos, span, spent, body FROM slices s JOIN bodies b ON b.id = s.id WHERE s.id IN :ids"
         for row in tx.all(sql, ids=ids):
-            head = {"failed": "failed", "dead": "dead", "running": "running", "waiting": "running"}.get(row.state)
-            for index, message in enumerate(each for each in slices.decode(row.body) if each.offset >= row.pos):
+            head = {"failed": "failed", "dead": "dead", "running": "running", "waiting": "running"}.get(
+                row.state
+            )
+            for index, message in enumerate(
+                each for each in slices.decode(row.body) if each.offset >= row.pos
+            ):
                 state = head if head and index < row.span else "waiting"
                 self.states.setdefault(message.fanout, {})[message.counter] = state
 
@@ -121,7 +131,9 @@ def _strip(tx: Tx, row: Any, queued: _Queued | None) -> Strip:
 
 def _reached(tx: Tx, row: Any, fanout: FanOut, states: dict[int, str], complete: bool) -> list[int]:
     """For each lane, the counter up to which a call that is not queued has finished."""
-    taken = dict(tx.all("SELECT lane, counter FROM lanes WHERE fanout = :id AND grp = :grp", id=row.id, grp=row.grp))
+    taken = dict(
+        tx.all("SELECT lane, counter FROM lanes WHERE fanout = :id AND grp = :grp", id=row.id, grp=row.grp)
+    )
     reached = [taken.get(lane, 0) for lane in range(fanout.lanes)]
     if complete:
         return reached

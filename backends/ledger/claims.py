@@ -49,9 +49,13 @@ def claim(tx: Tx, worker: str, runner: str, steps: Mapping[str, Step]) -> Claim 
             if apart:
                 piece.hand_over(lambda message: message.key in apart)  # noqa: B023
         epoch = secrets.randbits(52) + 1
-        piece.save(state="running", epoch=epoch, worker=worker, runner=runner, lease=step.lease, since=tx.now, stop=0)
+        piece.save(
+            state="running", epoch=epoch, worker=worker, runner=runner, lease=step.lease, since=tx.now, stop=0
+        )
         if piece.messages:
-            return Claim(epoch, piece.place, piece.messages, piece.job["attempt"], piece.job["plan"], row.retried)
+            return Claim(
+                epoch, piece.place, piece.messages, piece.job["attempt"], piece.job["plan"], row.retried
+            )
     return True
 
 
@@ -66,7 +70,9 @@ def doomed(piece: Slice) -> set[int]:
         return {message.offset for message in messages} if place.replay in halted else set()
     offsets = {m.offset for m in messages if (m.fanout in halted if m.fanout else m.run in runs)}
     here = {"grp": place.grp, "topic": place.topic, "part": place.part}
-    for upto, key in tx.all("SELECT upto, key FROM drops WHERE grp = :grp AND topic = :topic AND part = :part", **here):
+    for upto, key in tx.all(
+        "SELECT upto, key FROM drops WHERE grp = :grp AND topic = :topic AND part = :part", **here
+    ):
         offsets.update(m.offset for m in messages if m.offset < upto and key in (None, m.key))
     return offsets
 
@@ -114,7 +120,9 @@ def make_way(tx: Tx, epoch: int, position: int, *, batch: bool) -> None:
         piece.save()
         return
     first = piece.messages[0]
-    piece.hand_over(lambda message: message is not first and (message.key is None or message.key != first.key))
+    piece.hand_over(
+        lambda message: message is not first and (message.key is None or message.key != first.key)
+    )
     piece.save(queue=piece.place.own_queue(first), sharing=int(Sharing.ONE_KEY), stop=piece.row.stop or 1)
     slices.promote(tx, piece.place.grp, piece.row.queue)
 

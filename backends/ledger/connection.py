@@ -67,10 +67,14 @@ class Tx:
     def insert(self, table: str, *rows: dict[str, Any], conflict: str = "") -> None:
         if rows:
             names = list(rows[0])
-            self.many(f"INSERT INTO {table} ({', '.join(names)}) VALUES (:{', :'.join(names)}) {conflict}", rows)
+            self.many(
+                f"INSERT INTO {table} ({', '.join(names)}) VALUES (:{', :'.join(names)}) {conflict}", rows
+            )
 
     def update(self, table: str, id: int | str, /, **changes: Any) -> None:
-        self.run(f"UPDATE {table} SET {', '.join(f'{n} = :{n}' for n in changes)} WHERE id = :id", id=id, **changes)
+        self.run(
+            f"UPDATE {table} SET {', '.join(f'{n} = :{n}' for n in changes)} WHERE id = :id", id=id, **changes
+        )
 
 
 class Ledger:
@@ -107,13 +111,17 @@ class Ledger:
         from alembic import command, config
 
         settings = config.Config(attributes={"connection": connection})
-        settings.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+        settings.set_main_option(
+            "script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%")
+        )
         try:
             with self._locked(connection):  # so that workers can start at once
                 self._database.prepare(connection)
                 command.upgrade(settings, "head")
         except DBAPIError as error:
-            raise self._database.outage(error) or TokenbusError(f"the ledger cannot be set up: {error.orig}") from None
+            raise self._database.outage(error) or TokenbusError(
+                f"the ledger cannot be set up: {error.orig}"
+            ) from None
 
     @contextmanager
     def _locked(self, connection: Connection) -> Iterator[float]:

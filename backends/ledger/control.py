@@ -31,7 +31,9 @@ class Selection:
         sql = f"FROM slices WHERE {' AND '.join(where)}"
         values = {"run": self.run, "groups": list(self.groups), "key": self.key, "job": self.job}
         # Callers first: they take their failed calls with them.
-        for slice_id in tx.column(f"SELECT id {sql} ORDER BY waits_for IS NULL, fails IS NOT NULL, id", **values):
+        for slice_id in tx.column(
+            f"SELECT id {sql} ORDER BY waits_for IS NULL, fails IS NOT NULL, id", **values
+        ):
             if row := tx.one(f"SELECT * {sql} AND id = :id", id=slice_id, **values):
                 yield row
 
@@ -91,7 +93,9 @@ def cancel_groups(tx: Tx, selection: Selection, ends: Mapping[tuple[str, str], M
 
 def forget_groups(tx: Tx, groups: list[str]) -> None:
     """For a profile that has left the project: it no longer keeps messages or payloads."""
-    slices.remove(tx, tx.all("SELECT * FROM slices WHERE grp IN :groups AND state <> 'running'", groups=groups))
+    slices.remove(
+        tx, tx.all("SELECT * FROM slices WHERE grp IN :groups AND state <> 'running'", groups=groups)
+    )
     fanouts.release_readers(tx, "grp IN :groups", groups=groups)
     for table in ("subscriptions", "cursors", "drops"):
         tx.run(f"DELETE FROM {table} WHERE grp IN :groups", groups=groups)
@@ -111,7 +115,9 @@ def _sweep(tx: Tx, where: str, **values: Any) -> int:
         piece = Slice(tx, tx.one("UPDATE slices SET stop = stop WHERE id = :id RETURNING *", id=slice_id))
         if offsets := claims.doomed(piece):
             tx.update("slices", slice_id, stop=2 if piece.row.pos in offsets else max(piece.row.stop, 1))
-    for slice_id in tx.column(f"SELECT id FROM slices WHERE {where} AND state <> 'running' ORDER BY id DESC LIMIT 200", **values) + tx.column(
+    for slice_id in tx.column(
+        f"SELECT id FROM slices WHERE {where} AND state <> 'running' ORDER BY id DESC LIMIT 200", **values
+    ) + tx.column(
         f"SELECT id FROM slices WHERE {where} AND state IN ('ready', 'waiting', 'failed', 'dead')", **values
     ):
         if not (row := tx.one("SELECT * FROM slices WHERE id = :id", id=slice_id)):
@@ -121,7 +127,9 @@ def _sweep(tx: Tx, where: str, **values: Any) -> int:
         dropped = claims.drop_cancelled(piece)
         count += dropped
         closing = fanouts.get(tx, first.fanout) if row.state == "failed" else None
-        if row.state not in ("behind", "dead") and (first not in piece.messages[:1] or (closing and closing.closes)):
+        if row.state not in ("behind", "dead") and (
+            first not in piece.messages[:1] or (closing and closing.closes)
+        ):
             piece.release()
         elif dropped:
             piece.save()

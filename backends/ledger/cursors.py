@@ -28,8 +28,16 @@ class Source(NamedTuple):
 
 
 def subscribe(tx: Tx, steps: list[Step]) -> None:
-    rows = [{"grp": s.topic, "topic": t, "profile": s.name, "days": s.backup_days} for s in steps for t in s.topics]
-    tx.insert("subscriptions", *rows, conflict="ON CONFLICT (grp, topic) DO UPDATE SET profile = :profile, days = :days")
+    rows = [
+        {"grp": s.topic, "topic": t, "profile": s.name, "days": s.backup_days}
+        for s in steps
+        for t in s.topics
+    ]
+    tx.insert(
+        "subscriptions",
+        *rows,
+        conflict="ON CONFLICT (grp, topic) DO UPDATE SET profile = :profile, days = :days",
+    )
 
 
 def identity(tx: Tx, group: str, topic: str) -> str | None:
@@ -50,7 +58,9 @@ def unfinished_from(tx: Tx, group: str, topic: str) -> dict[int, int]:
     return {part: position if low is None else min(low, position) for part, position, low in rows}
 
 
-def place(tx: Tx, step: Step, topic: str, topic_identity: str, bounds: Mapping[int, Bounds], seen: Mapping[int, int]) -> dict[int, int]:
+def place(
+    tx: Tx, step: Step, topic: str, topic_identity: str, bounds: Mapping[int, Bounds], seen: Mapping[int, int]
+) -> dict[int, int]:
     """Where to read on. Records that are gone unread become a failed job, which holds their partition.
 
     `seen` are the positions from before the bounds were asked for: another reader may have passed them since.
@@ -74,15 +84,21 @@ def place(tx: Tx, step: Step, topic: str, topic_identity: str, bounds: Mapping[i
             loss = f"offsets {position} to {start - 1} of {where} were deleted before they were read"
             position = start
         elif position > end and position == seen.get(part):
-            loss = f"{where} has lost offsets {end} to {position - 1}, and any after them that were not read yet"
+            loss = (
+                f"{where} has lost offsets {end} to {position - 1}, and any after them that were not read yet"
+            )
             position = end
         if part in bounds:
             row = {**here, "part": part, "pos": position, "lost": tx.now if loss else None}
             update = "ON CONFLICT (grp, topic, part) DO UPDATE SET pos = :pos, lost = coalesce(:lost, cursors.lost)"
             tx.insert("cursors", row, conflict=update)
         if loss:
-            report = Message(0 if anew else before[part], int(tx.now * 1000), None, None, kind=Kind.LOSS, problem=loss)
-            slices.enqueue(tx, Place(step.topic, topic, part), [report], single=step.single_instance, batch=None)
+            report = Message(
+                0 if anew else before[part], int(tx.now * 1000), None, None, kind=Kind.LOSS, problem=loss
+            )
+            slices.enqueue(
+                tx, Place(step.topic, topic, part), [report], single=step.single_instance, batch=None
+            )
     tx.run(f"UPDATE subscriptions SET identity = :identity WHERE {_HERE}", identity=topic_identity, **here)
     return positions(tx, step.topic, topic)
 
@@ -104,13 +120,17 @@ def crowded(tx: Tx, group: str, topic: str, *, runners_idle: bool) -> set[int]:
     return full
 
 
-def take_in(tx: Tx, step: Step, topic: str, topic_identity: str, reads: Mapping[int, tuple[int, int, list[Message]]]) -> bool:
+def take_in(
+    tx: Tx, step: Step, topic: str, topic_identity: str, reads: Mapping[int, tuple[int, int, list[Message]]]
+) -> bool:
     """Queue each partition's messages and move its cursor from one offset to the other.
 
     False, and no change, if another reader has moved a cursor in the meantime.
     """
     current = positions(tx, step.topic, topic)
-    if identity(tx, step.topic, topic) != topic_identity or any(current.get(p) != r[0] for p, r in reads.items()):
+    if identity(tx, step.topic, topic) != topic_identity or any(
+        current.get(p) != r[0] for p, r in reads.items()
+    ):
         return False
     for part, (_, position, messages) in reads.items():
         where = Place(step.topic, topic, part)
@@ -118,7 +138,13 @@ def take_in(tx: Tx, step: Step, topic: str, topic_identity: str, reads: Mapping[
             messages = _Admission(tx, where, messages).admit()
         if messages:
             slices.enqueue(tx, where, messages, single=step.single_instance, batch=step.batch)
-        tx.run(f"UPDATE cursors SET pos = :pos WHERE {_HERE} AND part = :part", grp=step.topic, topic=topic, part=part, pos=position)
+        tx.run(
+            f"UPDATE cursors SET pos = :pos WHERE {_HERE} AND part = :part",
+            grp=step.topic,
+            topic=topic,
+            part=part,
+            pos=position,
+        )
     return True
 
 
@@ -140,7 +166,11 @@ def check(message: Message, row: Source | None, topic: str, own_topic: bool) -> 
 def sources(tx: Tx, messages: list[Message]) -> dict[str, Source]:
     ids = list({message.fanout for message in messages if message.fanout})
     sql = "SELECT id, run, topic, grp, payload, total, lanes, created FROM fanouts WHERE id IN :ids"
-    return {row.id: Source(*row) for start in range(0, len(ids), 5000) for row in tx.all(sql, ids=ids[start : start + 5000])}
+    return {
+        row.id: Source(*row)
+        for start in range(0, len(ids), 5000)
+        for row in tx.all(sql, ids=ids[start : start + 5000])
+    }
 
 
 class _Admission:
@@ -169,7 +199,9 @@ class _Admission:
                 if not why and message.counter <= previous:
                     continue
                 if not why and row and row.grp == group:
-                    gap = (message.counter - (previous + row.lanes if previous else message.lane + 1)) // row.lanes
+                    gap = (
+                        message.counter - (previous + row.lanes if previous else message.lane + 1)
+                    ) // row.lanes
                     if gap and self._lost_since(row.created):
                         lost[name] = lost.get(name, 0) + gap
                     elif gap:
@@ -185,7 +217,11 @@ class _Admission:
             for (name, lane), counter in last.items()
             if counter != before.get((name, lane))
         ]
-        tx.insert("lanes", *moved, conflict="ON CONFLICT (fanout, grp, lane) DO UPDATE SET counter = :counter, touched = :touched")
+        tx.insert(
+            "lanes",
+            *moved,
+            conflict="ON CONFLICT (fanout, grp, lane) DO UPDATE SET counter = :counter, touched = :touched",
+        )
         counts = [{"id": name, "count": count} for name, count in taken.items() if count]
         tx.many("UPDATE fanouts SET taken = taken + :count WHERE id = :id", counts)
         fanouts.tally(tx, group, lost, "skipped")  # their loss is reported, and holds the partition

@@ -79,7 +79,9 @@ def start(tx: Tx, fanout: FanOut, *, cancelled: bool = False, root: bool = False
 
 def _count_subscribers(tx: Tx, fanout: FanOut, stored: list[str]) -> None:
     """Each subscriber holds the files, and the row with its variables, until it has run every event."""
-    subscribers = tx.all("SELECT grp, days FROM subscriptions WHERE topic = :topic", topic=fanout.target.topic)
+    subscribers = tx.all(
+        "SELECT grp, days FROM subscriptions WHERE topic = :topic", topic=fanout.target.topic
+    )
     for group, days in subscribers:
         tx.insert("readers", {"fanout": fanout.id, "grp": group, "remaining": fanout.total, "days": days})
         files.hold(tx, stored, f"{fanout.id}@{group}")
@@ -89,7 +91,9 @@ def _count_subscribers(tx: Tx, fanout: FanOut, stored: list[str]) -> None:
 
 
 def release_readers(tx: Tx, where: str, **values: Any) -> None:
-    for fanout_id, group, days in tx.all(f"DELETE FROM readers WHERE {where} RETURNING fanout, grp, days", **values):
+    for fanout_id, group, days in tx.all(
+        f"DELETE FROM readers WHERE {where} RETURNING fanout, grp, days", **values
+    ):
         files.release(tx, f"{fanout_id}@{group}", days)
 
 
@@ -157,7 +161,9 @@ def _calls_ended(tx: Tx, row: Any, fanout: FanOut) -> None:
 
 
 def _next_closer(tx: Tx, scope: str) -> bool:
-    first = tx.one("SELECT id, spec FROM closers WHERE scope = :scope ORDER BY created, id LIMIT 1", scope=scope)
+    first = tx.one(
+        "SELECT id, spec FROM closers WHERE scope = :scope ORDER BY created, id LIMIT 1", scope=scope
+    )
     if not first:
         return False
     tx.run("DELETE FROM closers WHERE scope = :scope AND id = :id", scope=scope, id=first.id)
@@ -177,7 +183,9 @@ def _close(tx: Tx, row: Any, fanout: FanOut) -> None:
     if fanout.list_files:
         files.release(tx, f"{fanout.id}/lists", _kept_days(fanout))
     if row.parent:
-        above = tx.value("UPDATE fanouts SET children = children - 1 WHERE id = :id RETURNING gaps", id=row.parent)
+        above = tx.value(
+            "UPDATE fanouts SET children = children - 1 WHERE id = :id RETURNING gaps", id=row.parent
+        )
         if gaps := gaps_of(row):
             tx.update("fanouts", row.parent, gaps=" ".join(gaps.union((above or "").split())))
         if muted:
@@ -230,7 +238,9 @@ def answer(tx: Tx, fanout: FanOut) -> Answer | None:
 
 
 def is_cancelled(tx: Tx, run: str, fanout_id: str | None) -> bool:
-    sql = "SELECT 1 FROM fanouts WHERE halt > 0 AND run = :run AND (halt = 3 OR halt = 2 AND id = :id) LIMIT 1"
+    sql = (
+        "SELECT 1 FROM fanouts WHERE halt > 0 AND run = :run AND (halt = 3 OR halt = 2 AND id = :id) LIMIT 1"
+    )
     return bool(tx.value(sql, run=run, id=fanout_id or ""))
 
 

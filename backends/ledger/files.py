@@ -16,7 +16,9 @@ def register(tx: Tx, name: str, holder: str) -> None:
 
 
 def hold(tx: Tx, names: Iterable[str], holder: str) -> None:
-    tx.insert("holds", *({"holder": holder, "name": name} for name in names), conflict="ON CONFLICT DO NOTHING")
+    tx.insert(
+        "holds", *({"holder": holder, "name": name} for name in names), conflict="ON CONFLICT DO NOTHING"
+    )
 
 
 def release(tx: Tx, holder: str, days: float = 0) -> None:
@@ -60,7 +62,10 @@ def unneeded(tx: Tx) -> list[str]:
 def doom(tx: Tx) -> list[str]:
     """The files to delete. From here on no replay can take them back."""
     names = unneeded(tx)
-    tx.many("UPDATE files SET keep_until = :doomed WHERE name = :name", [{"name": n, "doomed": _DOOMED} for n in names])
+    tx.many(
+        "UPDATE files SET keep_until = :doomed WHERE name = :name",
+        [{"name": n, "doomed": _DOOMED} for n in names],
+    )
     return names
 
 

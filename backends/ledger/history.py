@@ -22,7 +22,9 @@ def bus_identity(tx: Tx) -> str | None:
 
 
 def remember_bus(tx: Tx, identity: str) -> None:
-    tx.insert("meta", {"name": "bus", "value": identity}, conflict="ON CONFLICT (name) DO UPDATE SET value = :value")
+    tx.insert(
+        "meta", {"name": "bus", "value": identity}, conflict="ON CONFLICT (name) DO UPDATE SET value = :value"
+    )
 
 
 def own_topics(tx: Tx) -> dict[str, str]:
@@ -62,7 +64,11 @@ def prune(tx: Tx, before: float) -> bool:
     counts = [len(old)]
     for table, key, condition in (
         ("lanes", "fanout, grp, lane", f"touched < :before AND {gone('f.id = x.fanout')}"),
-        ("failures", "job, attempt", f"happened < :before AND {gone('f.run = x.run')} AND job NOT IN ({standing})"),
+        (
+            "failures",
+            "job, attempt",
+            f"happened < :before AND {gone('f.run = x.run')} AND job NOT IN ({standing})",
+        ),
         ("notes", "run, id", f"written < :before AND {gone('f.run = x.run')}"),
     ):
         some = f"SELECT {key} FROM {table} x WHERE {condition} LIMIT :step"

@@ -32,16 +32,25 @@ class Sending:
 
 def take(tx: Tx, sender: str, partitions: Mapping[str, int], only: str | None = None) -> list[Sending]:
     """The oldest fan-outs that may be sent now; with `only`, that one and those before it on its key."""
-    chain = "AND (f.id = :only OR (f.topic, f.key) = (SELECT topic, key FROM fanouts WHERE id = :only))" if only else ""
+    chain = (
+        "AND (f.id = :only OR (f.topic, f.key) = (SELECT topic, key FROM fanouts WHERE id = :only))"
+        if only
+        else ""
+    )
     sizes = "length(spec) + coalesce(length(outbox), 0)"
     ids, room = [], 4_000_000
-    for fanout_id, size in tx.all(f"SELECT id, {sizes} {SENDABLE} {chain} ORDER BY seq LIMIT 200", sender=sender, only=only):
+    for fanout_id, size in tx.all(
+        f"SELECT id, {sizes} {SENDABLE} {chain} ORDER BY seq LIMIT 200", sender=sender, only=only
+    ):
         if room > 0:
             ids.append(fanout_id)
             room -= size
     if not ids:
         return []
-    rows = tx.all("SELECT topic, spec, outbox, sent, spooled, partitions FROM fanouts WHERE id IN :ids ORDER BY seq", ids=ids)
+    rows = tx.all(
+        "SELECT topic, spec, outbox, sent, spooled, partitions FROM fanouts WHERE id IN :ids ORDER BY seq",
+        ids=ids,
+    )
     taken = [
         Sending(
             replace(fanouts.decode(row.spec), outbox=row.outbox),
@@ -80,4 +89,8 @@ def give_back(tx: Tx, sender: str, topic: str | None = None, pause: float = 0) -
 
 def is_on_its_way(tx: Tx, fanout_id: str) -> bool:
     """Unsent, and not because it waits for the jobs of an earlier fan-out."""
-    return bool(tx.value(f"SELECT 1 FROM fanouts f WHERE id = :id AND unsent = 1 AND {WAITS_FOR} IS NULL", id=fanout_id))
+    return bool(
+        tx.value(
+            f"SELECT 1 FROM fanouts f WHERE id = :id AND unsent = 1 AND {WAITS_FOR} IS NULL", id=fanout_id
+        )
+    )

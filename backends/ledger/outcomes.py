@@ -33,7 +33,11 @@ def _safe(config: Config, text: str, limit: int) -> str:
 
 def _describe(piece: Slice) -> None:
     first = piece.messages[0]
-    piece.job |= {"job": piece.place.job_id(first), "job_run": piece.place.run_id(first), "job_key": first.key}
+    piece.job |= {
+        "job": piece.place.job_id(first),
+        "job_run": piece.place.run_id(first),
+        "job_key": first.key,
+    }
 
 
 def _set_aside(piece: Slice, *, in_place: bool, **changes: Any) -> None:
@@ -42,7 +46,9 @@ def _set_aside(piece: Slice, *, in_place: bool, **changes: Any) -> None:
     if in_place or piece.row.sharing != Sharing.PARTITION:
         piece.release(since=tx.now, **changes)
         return
-    moved = piece.hand_over(lambda message: message is first or (first.key is not None and message.key == first.key))
+    moved = piece.hand_over(
+        lambda message: message is first or (first.key is not None and message.key == first.key)
+    )
     assert moved
     tx.update("slices", moved, since=tx.now, **changes)
     piece.release()
@@ -68,8 +74,18 @@ def fail(piece: Slice, config: Config, step: Step, failed: Failed) -> None:
 
     _describe(piece)
     job, error = piece.job, _safe(config, failed.error, limits.ERROR_CHARACTERS)
-    job |= {"attempt": job["attempt"] + 1, "spent": job["spent"] + 1, "span": min(failed.span, len(piece.messages))}
-    entry = {"job": job["job"], "attempt": job["attempt"], "grp": place.grp, "run": job["job_run"], "happened": tx.now}
+    job |= {
+        "attempt": job["attempt"] + 1,
+        "spent": job["spent"] + 1,
+        "span": min(failed.span, len(piece.messages)),
+    }
+    entry = {
+        "job": job["job"],
+        "attempt": job["attempt"],
+        "grp": place.grp,
+        "run": job["job_run"],
+        "happened": tx.now,
+    }
     entry |= {"fanout": place.replay or first.fanout, "counter": first.counter, "error": error}
     entry["traceback"] = failed.traceback and _safe(config, failed.traceback, limits.TRACEBACK_CHARACTERS)
     tx.insert("failures", entry, conflict="ON CONFLICT DO NOTHING")
@@ -103,7 +119,7 @@ def _bury(piece: Slice) -> None:
     first = piece.move([grave], piece.messages[span:])
     # A large batch may have been cut into several slices, which all stay dead.
     piece.tx.run("UPDATE slices SET state = 'dead', since = :now WHERE id >= :first", first=first)
-    for (slice_id, size) in piece.tx.all("SELECT id, size FROM slices WHERE id >= :first", first=first):
+    for slice_id, size in piece.tx.all("SELECT id, size FROM slices WHERE id >= :first", first=first):
         piece.tx.update("slices", slice_id, **{**job, **UNCLAIMED, "span": size})
     piece.release()
     if piece.place.replay:

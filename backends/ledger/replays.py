@@ -19,7 +19,9 @@ def begin(tx: Tx, replay: FanOut) -> None:
 
 
 def renew(tx: Tx, replay: FanOut) -> None:
-    if not tx.run("UPDATE gates SET staging_until = :now + :lease WHERE fanout = :id", id=replay.id, lease=_LEASE):
+    if not tx.run(
+        "UPDATE gates SET staging_until = :now + :lease WHERE fanout = :id", id=replay.id, lease=_LEASE
+    ):
         raise TokenbusError("the replay was cancelled or stalled while it was being queued; nothing has run")
 
 
@@ -56,7 +58,9 @@ def vet(tx: Tx, topic: str, messages: list[Message]) -> tuple[list[Message], set
         if source := fanouts.get(tx, fanout_id):
             names = {*filter(None, [source.payload]), *source.list_files}
             if files.missing(tx, names):
-                raise TokenbusError(f"the backup of run {source.run} is gone, since its backup_days have passed")
+                raise TokenbusError(
+                    f"the backup of run {source.run} is gone, since its backup_days have passed"
+                )
             needed |= names
     return usable, needed
 

@@ -42,7 +42,9 @@ def blockers(tx: Tx, run: str, seen: set[str] | None = None) -> list[Any] | None
         if cancelling or (unsent and not earlier):
             return None
         if unread:  # on its way, unless a held partition keeps the intake from reading that far
-            held = tx.all("SELECT * FROM slices WHERE state = 'failed' AND grp = :grp AND sharing > 0", grp=group)
+            held = tx.all(
+                "SELECT * FROM slices WHERE state = 'failed' AND grp = :grp AND sharing > 0", grp=group
+            )
             if not held or not cursors.crowded(tx, group, group, runners_idle=True):
                 return None
             found += held
@@ -79,7 +81,9 @@ def any_failed(tx: Tx) -> bool:
     return bool(tx.value("SELECT 1 FROM slices WHERE state IN ('failed', 'dead') LIMIT 1"))
 
 
-def at_rest(tx: Tx, subscriptions: list[tuple[str, str]]) -> dict[tuple[str, str], tuple[str | None, set[int], dict[int, int]]] | None:
+def at_rest(
+    tx: Tx, subscriptions: list[tuple[str, str]]
+) -> dict[tuple[str, str], tuple[str | None, set[int], dict[int, int]]] | None:
     """None while the groups can run anything; else each subscription's topic identity, full partitions and cursors."""
     groups = list({group for group, _ in subscriptions})
     if tx.value(
@@ -91,7 +95,11 @@ def at_rest(tx: Tx, subscriptions: list[tuple[str, str]]) -> dict[tuple[str, str
     ):
         return None
     return {
-        each: (cursors.identity(tx, *each), cursors.crowded(tx, *each, runners_idle=True), cursors.positions(tx, *each))
+        each: (
+            cursors.identity(tx, *each),
+            cursors.crowded(tx, *each, runners_idle=True),
+            cursors.positions(tx, *each),
+        )
         for each in subscriptions
     }
 
@@ -127,10 +135,15 @@ def _job(tx: Tx, config: Config, row: Any) -> dict[str, Any] | None:
 
 
 def failure(tx: Tx, config: Config, row: Any) -> Failure | None:
-    last = tx.one("SELECT error, traceback FROM failures WHERE job = :job ORDER BY attempt DESC LIMIT 1", job=row.job or "")
+    last = tx.one(
+        "SELECT error, traceback FROM failures WHERE job = :job ORDER BY attempt DESC LIMIT 1",
+        job=row.job or "",
+    )
     if not last or not (job := _job(tx, config, row)):
         return None
-    queued = tx.value("SELECT sum(size) FROM slices WHERE grp = :grp AND queue = :queue", grp=row.grp, queue=row.queue)
+    queued = tx.value(
+        "SELECT sum(size) FROM slices WHERE grp = :grp AND queue = :queue", grp=row.grp, queue=row.queue
+    )
     which = [job["run"]]
     if job["run"].startswith(LONE_RUN):
         typable = job["key"] and job["key"].isprintable() and job["key"].encode() == row.job_key
@@ -164,7 +177,9 @@ def run_status(tx: Tx, config: Config, run: str) -> RunStatus | None:
     )
     if not steps and not run.startswith(LONE_RUN):
         return None
-    failing = list(tx.all(f"SELECT * FROM slices WHERE {_FAILING} AND job_run = :run ORDER BY id LIMIT {SHOWN}", run=run))
+    failing = list(
+        tx.all(f"SELECT * FROM slices WHERE {_FAILING} AND job_run = :run ORDER BY id LIMIT {SHOWN}", run=run)
+    )
     state: RunState = "done" if steps else "published"
     if any(step.unfinished for step in steps):
         blocking = blockers(tx, run) if any_failed(tx) else None
@@ -177,8 +192,13 @@ def run_status(tx: Tx, config: Config, run: str) -> RunStatus | None:
         id=run,
         state=state,
         started=_time(min((step.created for step in steps), default=None)),
-        ended=None if state in ("running", "held") else _time(max((step.ended or 0 for step in steps), default=None)),
-        steps=[StepProgress(name=s.name, total=int(s.total), done=int(s.done), skipped=int(s.skipped)) for s in steps],
+        ended=None
+        if state in ("running", "held")
+        else _time(max((step.ended or 0 for step in steps), default=None)),
+        steps=[
+            StepProgress(name=s.name, total=int(s.total), done=int(s.done), skipped=int(s.skipped))
+            for s in steps
+        ],
         documents=int(sum(step.documents for step in steps)),
         failures=_failures(tx, config, failing),
         warnings=[body for kind, body in notes if kind == "warning"],
@@ -197,20 +217,30 @@ def groups(tx: Tx, config: Config) -> dict[str, list[str]]:
     """The topics of each group: those of the project, and any other that the ledger knows."""
     found = {step.topic: step.topics for step in config.steps.values()}
     called = "SELECT DISTINCT grp, grp FROM fanouts WHERE state <> 'done' AND grp IS NOT NULL"
-    for group, topic in (*tx.all("SELECT grp, topic FROM subscriptions ORDER BY grp, topic"), *tx.all(called)):
+    for group, topic in (
+        *tx.all("SELECT grp, topic FROM subscriptions ORDER BY grp, topic"),
+        *tx.all(called),
+    ):
         if topic not in found.setdefault(group, []):
             found[group].append(topic)
     return found
 
 
-def group_status(tx: Tx, config: Config, group: str, topics: list[str], bounds: Mapping[str, Mapping[int, Bounds]]) -> GroupStatus:
+def group_status(
+    tx: Tx, config: Config, group: str, topics: list[str], bounds: Mapping[str, Mapping[int, Bounds]]
+) -> GroupStatus:
     step = next((step for step in config.steps.values() if step.topic == group), None)
     lag = int(tx.value("SELECT sum(size) FROM slices WHERE grp = :grp AND state <> 'dead'", grp=group) or 0)
     for topic in topics:
         read = cursors.positions(tx, group, topic)
         if read or topic == group or not step or step.start == "earliest":
-            lag += sum(max(0, end - max(start, read.get(part, 0))) for part, (start, end) in bounds.get(topic, {}).items())
-    running = tx.all("SELECT * FROM slices WHERE state = 'running' AND grp || '' = :grp ORDER BY since", grp=group)
+            lag += sum(
+                max(0, end - max(start, read.get(part, 0)))
+                for part, (start, end) in bounds.get(topic, {}).items()
+            )
+    running = tx.all(
+        "SELECT * FROM slices WHERE state = 'running' AND grp || '' = :grp ORDER BY since", grp=group
+    )
     failing = f"FROM slices WHERE {_FAILING} AND grp || '' = :grp"
     serving = tx.column(f"SELECT groups FROM workers WHERE id IN ({workers.ALIVE})")
     return GroupStatus(
@@ -222,6 +252,8 @@ def group_status(tx: Tx, config: Config, group: str, topics: list[str], bounds: 
         workers=sum(group in each.split() for each in serving),
         running=[JobStatus(**job) for row in running if (job := _job(tx, config, row))],
         failed=int(tx.value(f"SELECT sum(span) {failing} AND state <> 'ready'", grp=group) or 0),
-        failures=_failures(tx, config, list(tx.all(f"SELECT * {failing} ORDER BY since LIMIT {SHOWN}", grp=group))),
+        failures=_failures(
+            tx, config, list(tx.all(f"SELECT * {failing} ORDER BY since LIMIT {SHOWN}", grp=group))
+        ),
         replaying=_replaying(tx, group),
     )

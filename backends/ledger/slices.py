@@ -99,12 +99,27 @@ def put(tx: Tx, place: Place, pieces: Sequence[Piece], size: int = SIZE) -> int:
     """Append each piece to its queue. Gives the id of the first new slice."""
     first = number = int(tx.value("SELECT coalesce(max(id), 0) + 1 FROM slices"))
     headed = _existing(tx, place.grp, [piece.queue for piece in pieces])
-    common = {"grp": place.grp, "topic": place.topic, "part": place.part, "replay": place.replay, "due": tx.now}
+    common = {
+        "grp": place.grp,
+        "topic": place.topic,
+        "part": place.part,
+        "replay": place.replay,
+        "due": tx.now,
+    }
     rows, bodies = [], []
     for queue, messages, sharing in pieces:
         for part, body in _cut(messages, size):
             state = "behind" if queue in headed else "ready"
-            rows.append({"id": number, "queue": queue, "sharing": int(sharing), "state": state, **common, **_extent(place, part)})
+            rows.append(
+                {
+                    "id": number,
+                    "queue": queue,
+                    "sharing": int(sharing),
+                    "state": state,
+                    **common,
+                    **_extent(place, part),
+                }
+            )
             bodies.append({"id": number, "body": body})
             headed.add(queue)
             number += 1
@@ -137,7 +152,9 @@ def keys_apart(tx: Tx, place: Place, messages: list[Message], *, busy: bool) -> 
     return apart - {None}
 
 
-def _sort(place: Place, messages: list[Message], leaves: Callable[[Message], bool]) -> tuple[list[Piece], list[Message]]:
+def _sort(
+    place: Place, messages: list[Message], leaves: Callable[[Message], bool]
+) -> tuple[list[Piece], list[Message]]:
     groups: dict[object, list[Message]] = {}
     rest = []
     for message in messages:
@@ -155,7 +172,9 @@ def enqueue(tx: Tx, place: Place, messages: list[Message], *, single: bool, batc
         pieces = [Piece(place.single_queue, messages, Sharing.SINGLE_INSTANCE)]
     else:
         pieces = []
-        if not _existing(tx, place.grp, [place.shared_queue]) and (apart := keys_apart(tx, place, messages, busy=not batch)):
+        if not _existing(tx, place.grp, [place.shared_queue]) and (
+            apart := keys_apart(tx, place, messages, busy=not batch)
+        ):
             pieces, messages = _sort(place, messages, lambda message: message.key in apart)
         pieces.append(Piece(place.shared_queue, messages, Sharing.PARTITION))
     put(tx, place, pieces, size)
@@ -168,7 +187,11 @@ class Slice:
         self.tx, self.row, self.place = tx, row, Place.of(row)
         if messages is None:
             messages = decode(tx.value("SELECT body FROM bodies WHERE id = :id", id=row.id))
-        self.messages = messages if messages and messages[0].offset >= row.low else [m for m in messages if m.offset >= row.low]
+        self.messages = (
+            messages
+            if messages and messages[0].offset >= row.low
+            else [m for m in messages if m.offset >= row.low]
+        )
         self.job = {name: getattr(row, name) for name in NO_JOB}
         """What is known of the first message's job. It moves with that message."""
 
@@ -232,7 +255,11 @@ class Slice:
         """Store the position and these changes. An empty slice makes way for the next of its queue."""
         if self.messages:
             first = self.messages[0].offset
-            self.tx.update("slices", self.row.id, **{"low": first, "pos": first, "size": len(self.messages), **self.job, **changes})
+            self.tx.update(
+                "slices",
+                self.row.id,
+                **{"low": first, "pos": first, "size": len(self.messages), **self.job, **changes},
+            )
         else:
             remove(self.tx, [self.row])
 
@@ -271,4 +298,6 @@ def lift_gate(tx: Tx, replay: str) -> None:
 
 def tick(tx: Tx, group: str, done: int = 0, failed: int = 0) -> None:
     add = "ON CONFLICT (minute, grp) DO UPDATE SET done = ticks.done + :done, failed = ticks.failed + :failed"
-    tx.insert("ticks", {"minute": int(tx.now // 60), "grp": group, "done": done, "failed": failed}, conflict=add)
+    tx.insert(
+        "ticks", {"minute": int(tx.now // 60), "grp": group, "done": done, "failed": failed}, conflict=add
+    )

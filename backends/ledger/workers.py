@@ -13,7 +13,9 @@ _LAPSED = "NOT EXISTS (SELECT 1 FROM workers w WHERE w.id = s.worker AND w.renew
 _LONGEST_READER_LEASE = 10
 
 
-def heartbeat(tx: Tx, worker: str, process: Identity, steps: Sequence[Step], idle: int) -> set[tuple[str, str]]:
+def heartbeat(
+    tx: Tx, worker: str, process: Identity, steps: Sequence[Step], idle: int
+) -> set[tuple[str, str]]:
     """Renew the worker's leases, and take up subscriptions that nobody reads. Gives those that are its."""
     lease = min(_LONGEST_READER_LEASE, *(step.lease for step in steps))
     row = {"id": worker, **process._asdict(), "renewed": tx.now, "lease": lease, "idle": idle}
@@ -31,7 +33,9 @@ def heartbeat(tx: Tx, worker: str, process: Identity, steps: Sequence[Step], idl
 
 def others(tx: Tx, worker: str) -> list[tuple[str, Identity, bool]]:
     """Each other worker with its process, and whether its lease has run out."""
-    rows = tx.all("SELECT id, host, pid, born, renewed + lease < :now FROM workers WHERE id <> :me", me=worker)
+    rows = tx.all(
+        "SELECT id, host, pid, born, renewed + lease < :now FROM workers WHERE id <> :me", me=worker
+    )
     return [(row[0], Identity(*row[1:4]), bool(row[4])) for row in rows]
 
 

@@ -11,14 +11,22 @@ from tokenbus.contracts.errors import UsageError
 
 __all__ = ["Database", "LedgerDatabase", "connect", "connect_ledger"]
 
-_MODULES = {"sqlite": "sqlite", "postgresql": "postgres", "postgres": "postgres", "mysql": "mysql", "mariadb": "mysql"}
+_MODULES = {
+    "sqlite": "sqlite",
+    "postgresql": "postgres",
+    "postgres": "postgres",
+    "mysql": "mysql",
+    "mariadb": "mysql",
+}
 
 
 def _module(url: str, what: str) -> str:
     try:
         parsed = make_url(url)
     except (ArgumentError, ValueError):
-        raise UsageError(f"{what} is no database URL, such as postgresql://host/db or sqlite:///file.db") from None
+        raise UsageError(
+            f"{what} is no database URL, such as postgresql://host/db or sqlite:///file.db"
+        ) from None
     if parsed.get_backend_name() not in _MODULES:
         raise UsageError(f'{what} is a "{parsed.drivername}" URL; use sqlite, postgresql, mysql or mariadb')
     if parsed.get_backend_name() == "sqlite" and Path(parsed.database or ":memory:").name == ":memory:":

@@ -70,7 +70,7 @@ class LedgerDatabase(Server):
     def lock(self, connection: Connection) -> float:
         """Begin a durable transaction that is the only one to change the ledger's structure. Gives the time."""
 
-    def prepare(self, connection: Connection) -> None:  # noqa: B027
+    def prepare(self, connection: Connection) -> None:
         """Make room for the tables, inside the lock."""
 
     @abstractmethod

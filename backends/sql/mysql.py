@@ -20,7 +20,9 @@ class Target(Database):
     def __init__(self, url: URL, what: str, session: str) -> None:
         self.what = what
         self._session = session if session != "tokenbus" else secrets.token_hex(8)
-        url = url.set(drivername="mysql+pymysql", query={"charset": "utf8mb4", "connect_timeout": "5", **url.query})
+        url = url.set(
+            drivername="mysql+pymysql", query={"charset": "utf8mb4", "connect_timeout": "5", **url.query}
+        )
         self.engine = create_engine(url)
         event.listen(self.engine, "connect", self._label)
 
@@ -40,7 +42,9 @@ class Target(Database):
     def evict(self, session: str) -> None:
         with self.watched(), self.engine.connect() as connection:
             for number in range(_LABELS):
-                if holder := connection.scalar(text("SELECT IS_USED_LOCK(:name)"), {"name": f"{session}/{number}"}):
+                if holder := connection.scalar(
+                    text("SELECT IS_USED_LOCK(:name)"), {"name": f"{session}/{number}"}
+                ):
                     try:
                         connection.exec_driver_sql(f"KILL {int(holder)}")
                     except OperationalError as error:

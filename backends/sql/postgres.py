@@ -14,7 +14,12 @@ if TYPE_CHECKING:
 else:
     psycopg = require("psycopg", "postgres")
 
-_PATIENCE = {"connect_timeout": 5, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
+_PATIENCE = {
+    "connect_timeout": 5,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "tcp_user_timeout": 30_000,
+}
 # Connection, resources (a full disk), shutdown, I/O, a standby, and a session ended for idling.
 _AWAY = ("08", "53", "57P", "58", "25006", "25P03")
 
@@ -84,7 +89,9 @@ class LedgerHome(LedgerDatabase):
 
     def __init__(self, url: URL, namespace: str) -> None:
         self._name = f"tokenbus_{namespace}" if namespace else "tokenbus"
-        self._lock = f"BEGIN; SELECT {self.clock} FROM pg_advisory_xact_lock({zlib.crc32(self._name.encode())})"
+        self._lock = (
+            f"BEGIN; SELECT {self.clock} FROM pg_advisory_xact_lock({zlib.crc32(self._name.encode())})"
+        )
         self._quick: Connection | None = None
         self.engine = _engine(
             url, "tokenbus", isolation_level="AUTOCOMMIT", pool_reset_on_return=None, max_overflow=-1
@@ -109,7 +116,9 @@ class LedgerHome(LedgerDatabase):
         return float(_checked(_driver(connection).pgconn.exec_(self._lock.encode())).get_value(0, 0) or 0)
 
     def prepare(self, connection: Connection) -> None:
-        if not connection.scalar(text("SELECT 1 FROM pg_namespace WHERE nspname = :name"), {"name": self._name}):
+        if not connection.scalar(
+            text("SELECT 1 FROM pg_namespace WHERE nspname = :name"), {"name": self._name}
+        ):
             connection.exec_driver_sql(f'CREATE SCHEMA "{self._name}"')
 
     def advance(self, epoch: int, position: int) -> int | None:

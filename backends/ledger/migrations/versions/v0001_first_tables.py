@@ -29,7 +29,9 @@ def table(name: str, key: str, /, **columns: Any) -> None:
 
 def index(name: str, columns: str, where: str | None = None, unique: bool = False) -> None:
     only = sa.text(where) if where else None
-    op.create_index(name, name.split("_")[0], columns.split(), unique=unique, sqlite_where=only, postgresql_where=only)
+    op.create_index(
+        name, name.split("_")[0], columns.split(), unique=unique, sqlite_where=only, postgresql_where=only
+    )
 
 
 def upgrade() -> None:
@@ -37,8 +39,28 @@ def upgrade() -> None:
     op.execute(f"INSERT INTO meta VALUES ('id', '{secrets.token_hex(8)}'), ('retried', '')")
     table("topics", "name", name=TEXT, identity=TEXT, trimmed=REAL)  # those that Tokenbus created
 
-    table("workers", "id", id=TEXT, host=TEXT, pid=NUMBER, born=REAL, renewed=REAL, lease=REAL, idle=0, groups=TEXT)
-    table("subscriptions", "grp topic", grp=TEXT, topic=TEXT, profile=TEXT, days=REAL, reader=TEXT, identity=TEXT)
+    table(
+        "workers",
+        "id",
+        id=TEXT,
+        host=TEXT,
+        pid=NUMBER,
+        born=REAL,
+        renewed=REAL,
+        lease=REAL,
+        idle=0,
+        groups=TEXT,
+    )
+    table(
+        "subscriptions",
+        "grp topic",
+        grp=TEXT,
+        topic=TEXT,
+        profile=TEXT,
+        days=REAL,
+        reader=TEXT,
+        identity=TEXT,
+    )
     table("cursors", "grp topic part", grp=TEXT, topic=TEXT, part=0, pos=0, lost=REAL)
     table("lanes", "fanout grp lane", fanout=TEXT, grp=TEXT, lane=0, counter=0, touched=REAL)
     index("lanes_touched", "touched")

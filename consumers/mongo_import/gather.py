@@ -1,0 +1,156 @@
+"""Brings all that a run has loaded into one staging table, whose columns are widened once."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tokenbus.consumers.mongo_import.catalog import Catalog, Part, Run
+from tokenbus.consumers.mongo_import.columns import EXTRA, KEY_TYPE, Column, Layout, Schema
+from tokenbus.consumers.mongo_import.rows import Encoder, Tally, labels
+from tokenbus.consumers.mongo_import.scan import Batch
+from tokenbus.consumers.mongo_import.source import time_is_up
+from tokenbus.consumers.mongo_import.targets.base import Table
+from tokenbus.contracts.errors import DataError
+
+_WIDER = {("integer", "float"), ("integer", "decimal"), ("float", "decimal")}
+
+
+@dataclass
+class Incoming:
+    """The new rows."""
+
+    table: Table
+    columns: list[Column]
+    key: Column | None
+    rows: int
+    tally: Tally
+
+    def has(self, name: str) -> bool:
+        return any(column.name == name for column in self.columns)
+
+
+class Gathering:
+    def __init__(self, catalog: Catalog, run: Run, parts: list[Part], schema: Schema) -> None:
+        self.catalog, self.target, self.run, self.schema = catalog, catalog.target, run, schema
+        self.parts = parts
+        self.tallies = {part.id: Tally() for part in parts}
+        self.loads: Counter[str] = Counter()
+        self.aside: Counter[str] = Counter()
+        self.rows = 0
+        for loaded in catalog.loads(run):
+            self.tallies[loaded.part].merge(loaded.tally)
+            self.loads[loaded.part] += 1
+            self.aside[loaded.part] += loaded.aside
+            self.rows += loaded.staged + loaded.aside
+        self.staged_kinds = {part.id: self.tallies[part.id].kinds for part in parts}
+
+    @property
+    def complete(self) -> bool:
+        return all(self.loads[part.id] == part.ranges for part in self.parts)
+
+    def gather(self) -> Incoming:
+        for part in self.parts:
+            if part.time_limit and self.catalog.seconds(self.run, part.id) > part.time_limit:
+                raise time_is_up(part.time_limit)
+        tally, extra = self._widen()
+        layouts = [self._layout(part) for part in self.parts]
+        columns = list({c.name: c for layout in layouts for c in layout.columns}.values())
+        keys = {layout.key for layout in layouts}
+        key = keys.pop() if len(keys) == 1 else None
+        existing = self.schema.existing
+        if key and (KEY_TYPE in existing or (len(key.families) > 1 and not self._fixed(key))):
+            columns.append(self.schema.helper(KEY_TYPE))
+        # A row that is written anew keeps no stale `_extra`.
+        own = EXTRA in existing and any(not layout.declared for layout in layouts)
+        if extra or (own and existing[EXTRA].type in ("json", "text")):
+            columns.append(self.schema.helper(EXTRA))
+        table, columns = self._one_table(columns)
+        for part, layout in zip(self.parts, layouts, strict=True):
+            encoder = Encoder(type(self.target), layout)
+            for batch in self._batches(part):
+                self.target.insert(table, encoder.complete(Batch(batch), columns))
+        return Incoming(table, columns, key, self.rows, tally)
+
+    def _fixed(self, key: Column) -> bool:
+        rules = [part.layout.declared.get(key.label) for part in self.parts]
+        return bool(key.limits) or any(rule and rule.type for rule in rules)
+
+    def _batches(self, part: Part) -> Iterable[bytes]:
+        return self.catalog.aside(self.run, part) if self.aside[part.id] else ()
+
+    def _layout(self, part: Part) -> Layout:
+        return self.schema.layout(part.layout.declared)
+
+    def _widen(self) -> tuple[Tally, bool]:
+        """Settle the columns. Gives all that was counted, and whether `_extra` is needed."""
+        schema, total, extra = self.schema, Tally(), False
+        for part in self.parts:
+            schema.add((column.label for column in part.layout.columns), needed=bool(part.layout.declared))
+        for part in self.parts:
+            if schema.has_free_columns and not part.layout.declared:
+                for batch in self._batches(part):
+                    schema.adopt(labels(Batch(batch)))
+        for part in self.parts:
+            encoder = Encoder(type(self.target), self._layout(part))
+            for batch in self._batches(part):
+                extra |= encoder.survey(Batch(batch))
+            tally = self.tallies[part.id]
+            tally.merge(encoder.tally)
+            tally.unnamed = encoder.tally.unnamed
+            # What the staging table's types were chosen for counts too, since its values have those types.
+            sampled = {c.label: c.kinds for c in part.layout.columns if c.label in self.staged_kinds[part.id]}
+            kinds = {label: met | sampled.get(label, frozenset()) for label, met in tally.kinds.items()}
+            schema.hold(kinds, part.layout.declared)
+            total.merge(tally)
+            total.unnamed += tally.unnamed
+        return total, extra
+
+    def _one_table(self, columns: list[Column]) -> tuple[Table, list[Column]]:
+        """A table with every staged row, and its columns in their order."""
+        target = self.target
+        stages: dict[str, list[Part]] = {}
+        for part in self.parts:
+            stages.setdefault(part.stage, []).append(part)
+        first = self.parts[0]
+        shapes = {(column.label, column.name, column.type, column.limits): column for column in columns}
+        kept = [shapes.pop((c.label, c.name, c.type, c.limits), None) for c in first.layout.columns]
+        added = list(shapes.values())
+        # The usual case, in which no row is written again. Changing the table in place must be undone by a crash.
+        repeatable = target.transactional_ddl or not (added or self.aside.total())
+        if len(stages) == 1 and all(kept) and repeatable and all(column.name != KEY_TYPE for column in added):
+            for column in added:
+                target.add(self.run.stage(first.stage), column)
+            return self.run.stage(first.stage), [column for column in kept if column] + added
+        table = self.run.stage("all")
+        target.drop(table)
+        target.create(table, columns)
+        for stage, parts in stages.items():
+            filled = {label for part in parts for label in self.staged_kinds[part.id]}
+            self._copy(self.run.stage(stage), parts[0].layout, filled, table, columns)
+        return table, columns
+
+    def _copy(
+        self, stage: Table, layout: Layout, filled: set[str], table: Table, columns: list[Column]
+    ) -> None:
+        target, values = self.target, {}
+        for old in (column for column in layout.columns if column.label in filled):
+            if (new := self.schema.columns.get(old.label)) is None:
+                raise DataError(
+                    f'the imports into "{self.run.table.name}" bring more fields than a table has room for; '
+                    "declare the columns"
+                )
+            widens = old.type == new.type or new.type == "text" or (old.type, new.type) in _WIDER
+            if not widens or (new.limits and new.limits != old.limits):
+                raise DataError(
+                    f'the column "{new.name}" was changed during the import; cancel it, and run it again'
+                )
+            values[new.name] = target.cast(target.quote(old.name), old.type, new.type)
+        if layout.key and layout.key_family and any(column.name == KEY_TYPE for column in columns):
+            values[KEY_TYPE] = (
+                f"CASE WHEN {target.quote(layout.key.name)} IS NOT NULL THEN '{layout.key_family}' END"
+            )
+        values = values or {columns[0].name: "NULL"}
+        target.run(
+            f"INSERT INTO {target.sql(table)} ({', '.join(map(target.quote, values))}) "
+            f"SELECT {', '.join(values.values())} FROM {target.sql(stage)}"
+        )

@@ -1,0 +1,210 @@
+"""The import's three handlers: `plan` cuts it into ranges, `load` stages one, and `finish` publishes all."""
+
+import time
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from sqlalchemy.exc import DBAPIError
+
+from tokenbus.backends.sql import Database
+from tokenbus.consumers.mongo_import import planning, ranges
+from tokenbus.consumers.mongo_import.catalog import Catalog, Loaded, Part, Run, digest
+from tokenbus.consumers.mongo_import.columns import Schema
+from tokenbus.consumers.mongo_import.publish import NEWER, Publisher
+from tokenbus.consumers.mongo_import.query import could_become, fill
+from tokenbus.consumers.mongo_import.rows import Encoder
+from tokenbus.consumers.mongo_import.scan import Batch, slices
+from tokenbus.consumers.mongo_import.source import Query, Source, pack, unpack
+from tokenbus.consumers.mongo_import.summary import unpublished
+from tokenbus.consumers.mongo_import.targets import target_for
+from tokenbus.consumers.mongo_import.targets.base import Table
+from tokenbus.contracts.errors import DataError, UsageError
+from tokenbus.contracts.mongo import MongoImport
+from tokenbus.contracts.variables import called, lookup
+
+if TYPE_CHECKING:
+    from tokenbus.consumers.job import Job
+
+_PLAN = "import_plan"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `plan` hands on. A begun import keeps it, whatever becomes of the project file."""
+
+    run: Run
+    part: Part
+    database: str
+    collection: str
+    query: str
+    batch_size: int
+
+
+@contextmanager
+def _refusals(database: Database) -> Iterator[None]:
+    """Tell the database's refusals in its own words, without the statement or a traceback."""
+    driver_error: type[Exception] = database.engine.dialect.loaded_dbapi.Error
+    try:
+        yield
+    except (DBAPIError, driver_error) as error:
+        cause = error.orig if isinstance(error, DBAPIError) else error
+        text = " ".join(str(cause).split())[:500]
+        raise database.outage(error) or DataError(f"the target database refused the import: {text}") from None
+
+
+@contextmanager
+def _connected(database: Database) -> Iterator[Catalog]:
+    with _refusals(database), database.engine.connect() as db:
+        yield Catalog(target_for(db.dialect.name)(db))
+
+
+def _settings(job: "Job") -> MongoImport:
+    assert job.step.profile.mongo_import is not None
+    return job.step.profile.mongo_import
+
+
+def _received(job: "Job") -> Plan:
+    return msgspec.json.decode(job.vars[called(_PLAN)], type=Plan)
+
+
+async def plan(job: "Job") -> None:
+    step, settings, variable = job.step, _settings(job), partial(lookup, job.vars)
+    query = planning.read_query(settings, variable)
+    collection, names = fill(settings.collection, variable), planning.table_name(settings, variable)
+    database = fill(settings.database, variable) if settings.database else None
+    source = Source(step.config.connection(settings.connection), database, collection, settings.time_limit)
+    with _connected(step.database) as catalog:
+        target = catalog.target
+        with target.locked("catalog"):
+            table = planning.locate(target, *names)
+            exists = target.describe(table) is not None
+            catalog.create()
+            catalog.sweep(step.ledger_id, step.is_open)
+            history = catalog.history(table)
+            if history.marks and not (exists and target.has_rows(table)):
+                history.marks = {}
+    found = await planning.survey(settings, source, query, type(target), history)
+
+    with _connected(step.database) as catalog, catalog.target.locked(digest(table)):
+        target = catalog.target
+        layout = planning.lay_out(
+            settings, found, Schema(target, table, catalog.history(table).columns), target
+        )
+        id_ = digest(step.ledger_id, step.scope, table)
+        run = catalog.run(id_) or Run(id_, table, step.scope, step.ledger_id, step.began, settings.mode)
+        if run.mode != settings.mode:
+            raise UsageError(
+                f'imports that fill "{table.name}" together need one mode, not "{run.mode}" and "{settings.mode}"'
+            )
+        part = Part(
+            id=digest(job.id),
+            layout=layout,
+            planned=time.time(),
+            ranges=len(found.tokens),
+            source=digest(source.server, source.name),
+            missing=found.missing,
+            unique=found.unique,
+            query=found.id,
+            mark=found.mark,
+            partial=found.partial,
+            time_limit=settings.time_limit,
+        )
+        catalog.save_run(run)  # before the tables, so that a sweep finds them after any crash
+        catalog.save_part(run, part, source.spent)
+        target.ensure_schema(table.schema)
+        target.create(run.stage(part.stage), layout.columns)
+        if run.mode == "upsert":
+            target.run(f"CREATE TABLE IF NOT EXISTS {target.sql(run.stage(NEWER))} (k {target.digest_type})")
+
+    if query.pipeline is not None and settings.filter:
+        step.warn("the filter is not used, since there is a pipeline; make it the first $match stage")
+    if found.missing:
+        step.warn(f'the collection "{source.name}" does not exist, so it gives no rows')
+    handed = Plan(run, part, source.database.name, collection, pack(vars(found.query)), found.batch_size)
+    job.vars.update({"ranges": found.tokens, "closing_key": ".".join(table)})
+    job.vars[_PLAN] = msgspec.json.encode(handed).decode()
+
+
+async def load(job: "Job") -> None:
+    step, handed = job.step, _received(job)
+    run, part = handed.run, handed.part
+    source = Source(
+        step.config.connection(_settings(job).connection), handed.database, handed.collection, part.time_limit
+    )
+    with _refusals(step.database):
+        catalog = Catalog(target_for(job.db.dialect.name)(job.db))
+        if part.time_limit:
+            await source.connect()
+            source.spent = catalog.seconds(run, part.id)
+        before, stage = source.spent, run.stage(part.stage)
+        encoder = Encoder(type(catalog.target), part.layout)
+        staged = aside = 0
+        for query in ranges.queries(Query(**unpack(handed.query)), job.token):
+            async with aclosing(source.batches(query, handed.batch_size)) as batches:
+                async for raw in batches:
+                    for batch in map(Batch, slices(raw, planning.BATCH_BYTES)):
+                        rows, misfits = encoder.stage(batch)
+                        if rows.size:
+                            catalog.target.insert(stage, rows)
+                        catalog.set_aside(run, part.id, job.id, aside, misfits)
+                        staged, aside = staged + rows.size, aside + len(batch) - rows.size
+                        step.count(len(batch))
+        # A collection that was dropped since the plan reads like an empty one.
+        if not staged + aside and await source.kind() is None:
+            raise DataError(f'the collection "{source.name}" was dropped during the import')
+        catalog.save_load(run, job.id, Loaded(part.id, staged, aside, encoder.tally), source.spent - before)
+
+
+def _could_have_filled(job: "Job", table: Table) -> bool:
+    """Whether a skipped job would have led to an import into this table.
+
+    A skipped load needs no guess: its range is missing from the run's records.
+    """
+    config, mine = job.step.config, _settings(job)
+    skipped = [name for name in job.step.skipped if not name.endswith((".load", ".finish"))]
+    for name in config.reach(skipped):
+        other = config.steps[name].mongo_import if name in config.steps else None
+        if other and config.connections[other.target] == config.connections[mine.target]:
+            template = other.table or other.collection
+            if could_become(template, table.name) or could_become(template, ".".join(table)):
+                return True
+    return False
+
+
+def finish(job: "Job") -> None:
+    """It commits by itself, with its own record of having done so, since MySQL's DDL would end `job.db`."""
+    step, begun = job.step, _received(job).run
+    with _connected(step.database) as catalog:
+        target, table = catalog.target, begun.table
+        with target.locked(digest(table)):
+            if (run := catalog.run(begun.id)) is None:
+                raise DataError(
+                    f'the staged rows for "{table.name}" are gone; cancel the run, and start it again'
+                )
+            if run.summary is None or (run.renaming and target.tables(table.schema, run.renaming)):
+                publisher = Publisher(catalog, run)
+                if run.summary:  # MySQL recorded the end, but did not get to rename the table
+                    publisher.end(None)
+                if step.cancelled:
+                    publisher.end(unpublished(run, "the run was cancelled"))
+                elif _could_have_filled(job, table):
+                    publisher.end(unpublished(run, "a part of the import was skipped"))
+                else:
+                    publisher.publish()
+        with target.locked(digest(table)):
+            catalog.clear(run)
+    assert run.summary is not None
+    summary: dict[str, Any] = dict(run.summary)
+    for warning in summary.pop("warnings"):
+        step.warn(warning)
+    step.summary(summary)
+    step.routes = summary["published"]
+    for name in (_PLAN, "ranges", "closing_key"):
+        job.vars.pop(called(name), None)
+    job.vars.update(
+        {name: value for name, value in summary.items() if name != "text"}, summary=summary["text"]
+    )

@@ -1,0 +1,207 @@
+"""What an import needs from a SQL database."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+from sqlalchemy import Connection, CursorResult, text
+
+from tokenbus.consumers.mongo_import import values
+from tokenbus.consumers.mongo_import.spans import Array
+from tokenbus.consumers.mongo_import.values import Limits, Vector
+from tokenbus.contracts.mongo import ColumnType
+
+if TYPE_CHECKING:
+    from tokenbus.consumers.mongo_import.columns import Column
+
+
+class Table(NamedTuple):
+    schema: str
+    name: str
+
+    def beside(self, name: str) -> "Table":
+        return Table(self.schema, name)
+
+
+class Piece(NamedTuple):
+    """Some values of a column, and the rows that they belong to."""
+
+    rows: Array
+    vector: Vector
+
+
+class Rows(NamedTuple):
+    """Rows, held by column. What no piece covers is NULL."""
+
+    size: int
+    types: list[ColumnType]
+    columns: list[list[Piece]]
+
+    def lists(self, convert: Callable[[ColumnType, Vector], list[Any]], null: Any) -> list[list[Any]]:
+        columns = []
+        for type_, pieces in zip(self.types, self.columns, strict=True):
+            if len(pieces) == 1 and np.array_equal(pieces[0].rows, np.arange(self.size)):
+                columns.append(convert(type_, pieces[0].vector))
+                continue
+            column = np.full(self.size, null, object)
+            for rows, vector in pieces:
+                column[rows] = np.fromiter(convert(type_, vector), object, len(rows))
+            columns.append(column.tolist())
+        return columns
+
+
+@dataclass(frozen=True)
+class Found:
+    """A table as the database describes it."""
+
+    columns: dict[str, Limits]
+    generated: frozenset[str]  # columns that cannot be written
+
+
+class Reference(NamedTuple):
+    """A foreign key that points at the table."""
+
+    child: Table
+    columns: list[str]
+    parents: list[str]
+
+
+class Target(ABC):
+    types: ClassVar[dict[ColumnType, str]]
+    reserved: ClassVar[tuple[str, ...]] = ()
+    max_columns: ClassVar[int] = 1000
+    max_filled_columns: ClassVar[int] = 1000  # as many as surely fit into one row
+    holds_nul: ClassVar[bool] = True
+    holds_nan: ClassVar[bool] = False
+    holds_infinity: ClassVar[bool] = True
+    decimal_digits: ClassVar[tuple[int, int] | None] = None  # before and after the point; None: any
+    transactional_ddl: ClassVar[bool] = True
+    digest_type: ClassVar[str] = "text"
+
+    def __init__(self, db: Connection) -> None:
+        self.db = db
+
+    def run(self, sql: str) -> CursorResult[Any]:
+        """Run a statement without parameters, in which `%` and `:` are ordinary characters."""
+        return self.db.exec_driver_sql(sql, execution_options={"no_parameters": True})
+
+    def ask(self, sql: str, **parameters: Any) -> Sequence[Any]:
+        return self.db.execute(text(sql), parameters).all()
+
+    def quote(self, name: str) -> str:
+        return '"' + name.replace('"', '""') + '"'
+
+    def sql(self, table: Table) -> str:
+        return f"{self.quote(table.schema)}.{self.quote(table.name)}"
+
+    def names(self, columns: "Iterable[Column]") -> str:
+        return ", ".join(self.quote(column.name) for column in columns)
+
+    def definition(self, column: "Column") -> str:
+        return f"{self.quote(column.name)} {self.types[column.type]}"
+
+    def create(self, table: Table, columns: "Iterable[Column]") -> None:
+        self.run(f"CREATE TABLE IF NOT EXISTS {self.sql(table)} ({', '.join(map(self.definition, columns))})")
+
+    def add(self, table: Table, column: "Column") -> None:
+        self.run(f"ALTER TABLE {self.sql(table)} ADD COLUMN {self.definition(column)}")
+
+    def drop(self, table: Table) -> None:
+        self.run(f"DROP TABLE IF EXISTS {self.sql(table)}")
+
+    def rename(self, table: Table, name: str) -> None:
+        self.run(f"ALTER TABLE {self.sql(table)} RENAME TO {self.quote(name)}")
+
+    def has_rows(self, table: Table, where: str = "1 = 1") -> bool:
+        return self.run(f"SELECT 1 FROM {self.sql(table)} WHERE {where} LIMIT 1").first() is not None
+
+    def update(self, table: Table, source: Table, assignments: dict[str, str], match: str) -> None:
+        """Set columns of the rows `t` of the table from the matching rows `s` of the source."""
+        sets = ", ".join(f"{self.quote(name)} = {value}" for name, value in assignments.items())
+        self.run(f"UPDATE {self.sql(table)} AS t SET {sets} FROM {self.sql(source)} AS s WHERE {match}")
+
+    def delete(self, table: Table, where: str) -> int:
+        """Delete the rows `t` that meet a condition, and count them."""
+        return self.run(f"DELETE FROM {self.sql(table)} AS t WHERE {where}").rowcount
+
+    def assign(self, value: str, column: "Column") -> str:
+        """A staged value, as it is written to the table's column."""
+        return value
+
+    def digest(self, value: str) -> str:
+        """A text that is equal exactly where this text is, and that can be grouped and indexed."""
+        return value
+
+    def freeze(self, table: Table) -> None:  # noqa: B027
+        """Let no row begin to refer to the table until the transaction ends."""
+
+    def retypable(self, table: Table) -> bool:
+        """Whether nothing stands in the way of changing a column's type."""
+        return True
+
+    @staticmethod
+    def fold(name: str) -> str:
+        """What two column names have in common if the database takes them for one."""
+        return name.lower()
+
+    @staticmethod
+    def shorten(name: str, spare: int = 0) -> str:
+        """The name, as far as the database takes it with `spare` more characters."""
+        return name
+
+    @staticmethod
+    def float_text(value: float) -> str:
+        return values.float_text(value)
+
+    @staticmethod
+    def decimal_text(value: Decimal) -> str:
+        return values.decimal_text(value)
+
+    @abstractmethod
+    def locked(self, key: str) -> AbstractContextManager[None]:
+        """A transaction, during which no other one with this key runs. It commits unless it raises."""
+
+    @abstractmethod
+    def locate(self, schema: str | None, name: str) -> Table:
+        """The one spelling of a table's name."""
+
+    @abstractmethod
+    def ensure_schema(self, schema: str) -> None: ...
+
+    @abstractmethod
+    def describe(self, table: Table) -> Found | None:
+        """None if the table is missing. What is no table, or cannot be changed atomically, is refused."""
+
+    @abstractmethod
+    def tables(self, schema: str, prefix: str) -> list[str]: ...
+
+    @abstractmethod
+    def references(self, table: Table) -> list[Reference]: ...
+
+    @abstractmethod
+    def insert(self, table: Table, rows: Rows) -> None:
+        """Add rows that have the table's own columns, in their order."""
+
+    @abstractmethod
+    def cast(self, value: str, old: ColumnType, new: ColumnType) -> str:
+        """SQL that widens a value."""
+
+    @abstractmethod
+    def widen(self, table: Table, column: "Column", note: "Callable[[ColumnType | None], None]") -> None:
+        """Change a column from `column.was` to `column.type`, and keep everything else about the table.
+
+        Where that takes several commits, `note` records in the open transaction which type the values
+        still have, so that a later call can go on from there.
+        """
+
+    @abstractmethod
+    def index(self, table: Table, column: "Column", name: str) -> None:
+        """Make sure that an index begins with the column."""
+
+    @abstractmethod
+    def same(self, table: Table, column: "Column") -> str:
+        """SQL for: the column is exactly equal in the table's row `t` and the staged row `s`."""

@@ -1,0 +1,324 @@
+"""MySQL and MariaDB as the target of an import. Their DDL commits by itself."""
+
+import hashlib
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from decimal import Decimal
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tokenbus.consumers.mongo_import import values
+from tokenbus.consumers.mongo_import.columns import Column
+from tokenbus.consumers.mongo_import.targets.base import Found, Reference, Rows, Table, Target
+from tokenbus.consumers.mongo_import.values import Limits, Vector
+from tokenbus.contracts.errors import DataError, UsageError
+from tokenbus.contracts.mongo import ColumnType
+
+_STATEMENT_BYTES = 1 << 19
+_HERE = "table_schema = :s AND table_name = :t"
+_BITS = {"tinyint": 8, "smallint": 16, "mediumint": 24, "int": 32, "bigint": 64}
+_PAST_BMP = "[\U00010000-\U0010ffff]"
+# What each character set lacks. MySQL's latin1 is cp1252.
+_FOREIGN = {
+    "utf8": _PAST_BMP,
+    "utf8mb3": _PAST_BMP,
+    "ucs2": _PAST_BMP,
+    "ascii": "[^\0-\x7f]",
+    "latin1": f"[^\0-\x7f{bytes(range(128, 256)).decode('cp1252', 'ignore')}]",
+}
+
+
+def limits(sql: str, octets: int | None, charset: str | None) -> Limits:
+    name = re.split(r"\W", sql)[0]
+    numbers = [int(number) for number in re.findall(r"\d+", sql)]
+    if sql == "tinyint(1)":
+        return Limits(sql, "boolean")
+    if bits := _BITS.get(name):
+        if "unsigned" in sql:
+            return Limits(sql, "integer", low=0, high=2**bits - 1)
+        if bits == 64:
+            return Limits(name, "integer")
+        return Limits(sql, "integer", low=-(2 ** (bits - 1)), high=2 ** (bits - 1) - 1)
+    digits = (numbers[0] - numbers[1], numbers[1]) if len(numbers) == 2 else None
+    if name in ("decimal", "double", "float"):
+        return Limits(sql, "decimal" if name == "decimal" else "float", digits=digits, single=name == "float")
+    if name in ("datetime", "timestamp", "date"):
+        tick = 86_400_000 if name == "date" else 10 ** max(3 - (numbers[0] if numbers else 0), 0)
+        low, high = (1000, 2**31 * 1000 - 1) if name == "timestamp" else (None, None)
+        return Limits(sql, "timestamp", tick=tick, low=low, high=high)
+    if name.endswith(("blob", "binary")):
+        return Limits(sql, "binary", length=octets, padded=name == "binary")
+    if name in ("json", "uuid"):
+        return Limits(sql, "json" if name == "json" else "uuid")
+    if name.endswith(("text", "char")):
+        return Limits(
+            sql,
+            "text",
+            also=frozenset({"json"}),
+            length=numbers[0] if numbers else None,
+            octets=None if numbers or name == "longtext" else octets,
+            trimmed=name == "char",
+            pattern=_FOREIGN.get(charset or ""),
+        )
+    choices = re.findall(r"'((?:[^']|'')*)'", sql) if name == "enum" else []
+    return Limits(sql, "text", choices=tuple(choice.replace("''", "'") for choice in choices))
+
+
+class MySQL(Target):
+    # JSON is text here: MySQL's own type reorders keys, and MariaDB's refuses a depth of 32.
+    types: ClassVar[dict[ColumnType, str]] = {
+        "text": "longtext",
+        "integer": "bigint",
+        "float": "double",
+        "decimal": "decimal(65,30)",
+        "boolean": "tinyint(1)",
+        "timestamp": "datetime(3)",
+        "uuid": "char(36)",
+        "binary": "longblob",
+        "json": "longtext",
+    }
+    reserved = ("DB_ROW_ID", "DB_TRX_ID", "DB_ROLL_PTR", "FTS_DOC_ID")
+    max_columns = 340
+    max_filled_columns = 190
+    holds_infinity = False
+    decimal_digits = (35, 30)
+    transactional_ddl = False
+    digest_type = "char(64) CHARACTER SET ascii, INDEX (k)"
+
+    @cached_property
+    def _collation(self) -> str:
+        """Neither case nor trailing spaces are ignored."""
+        mariadb = getattr(self.db.dialect, "is_mariadb", False)
+        return f"CHARACTER SET utf8mb4 COLLATE {'utf8mb4_nopad_bin' if mariadb else 'utf8mb4_0900_bin'}"
+
+    @cached_property
+    def _packet(self) -> int:
+        return int(self.run("SELECT @@max_allowed_packet").scalar_one())
+
+    def quote(self, name: str) -> str:
+        return "`" + name.replace("`", "``") + "`"
+
+    @staticmethod
+    def fold(name: str) -> str:
+        return (
+            "".join(c for c in unicodedata.normalize("NFD", name) if not unicodedata.combining(c))
+            .upper()
+            .lower()
+        )
+
+    @staticmethod
+    def shorten(name: str, spare: int = 0) -> str:
+        return re.sub(_PAST_BMP, "", name)[: 64 - spare].strip()
+
+    @staticmethod
+    def float_text(value: float) -> str:
+        number = Decimal(values.float_text(value))
+        plain = -15 <= number.adjusted() < 15 or 0 <= number.adjusted() < 16
+        return values.decimal_text(number) if plain else format(number.normalize(), "e").replace("+", "")
+
+    @staticmethod
+    def decimal_text(value: Decimal) -> str:
+        text = values.decimal_text(value)
+        return text.rstrip("0").rstrip(".") if "." in text else text
+
+    @contextmanager
+    def locked(self, key: str) -> Iterator[None]:
+        name = "tokenbus_" + hashlib.sha256(f"{self.db.engine.url.database} {key}".encode()).hexdigest()[:40]
+        self.run(
+            "SET @tokenbus_mode = @@sql_mode, @tokenbus_zone = @@time_zone, time_zone = '+00:00', "
+            "sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION'"
+        )
+        while not self.run(f"SELECT GET_LOCK('{name}', 5)").scalar():
+            pass
+        self.db.commit()
+        try:
+            with self.db.begin():
+                yield
+        finally:
+            if not self.db.invalidated:
+                self.run("SET sql_mode = @tokenbus_mode, time_zone = @tokenbus_zone")
+                self.run(f"DO RELEASE_LOCK('{name}')")
+                self.db.commit()
+
+    def locate(self, schema: str | None, name: str) -> Table:
+        current, folded = self.ask("SELECT DATABASE(), @@lower_case_table_names")[0]
+        if not current:
+            raise UsageError("the target's URL names no database; end it with /NAME")
+        schema = schema or current
+        return Table(schema.lower(), name.lower()) if folded else Table(schema, name)
+
+    def ensure_schema(self, schema: str) -> None:
+        if not self.ask("SELECT 1 FROM information_schema.schemata WHERE schema_name = :s", s=schema):
+            self.run(f"CREATE DATABASE IF NOT EXISTS {self.quote(schema)}")
+
+    def definition(self, column: Column) -> str:
+        textual = column.type in ("text", "json", "uuid")
+        return super().definition(column) + (f" {self._collation}" if textual else "")
+
+    def create(self, table: Table, columns: Iterable[Column]) -> None:
+        definitions = ", ".join(map(self.definition, columns))
+        self.run(
+            f"CREATE TABLE IF NOT EXISTS {self.sql(table)} ({definitions}) ENGINE=InnoDB ROW_FORMAT=DYNAMIC"
+        )
+
+    def rename(self, table: Table, name: str) -> None:
+        self.run(f"RENAME TABLE {self.sql(table)} TO {self.sql(table.beside(name))}")
+
+    def describe(self, table: Table) -> Found | None:
+        kinds = self.ask(
+            "SELECT table_type, engine, transactions FROM information_schema.tables "
+            f"LEFT JOIN information_schema.engines USING (engine) WHERE {_HERE}",
+            s=table.schema,
+            t=table.name,
+        )
+        if not kinds:
+            return None
+        kind, engine, transactions = kinds[0]
+        if "VIEW" in kind:
+            raise UsageError(f'the target "{table.name}" is a view; import into a table')
+        if transactions != "YES":
+            raise UsageError(f'the table "{table.name}" uses {engine}, which has no transactions; use InnoDB')
+        found = self.ask(
+            "SELECT column_name, generation_expression <> '', column_type, character_octet_length, "
+            f"character_set_name FROM information_schema.columns WHERE {_HERE} ORDER BY ordinal_position",
+            s=table.schema,
+            t=table.name,
+        )
+        return Found(
+            {name: limits(*type_) for name, made, *type_ in found if not made},
+            frozenset(name for name, made, *_ in found if made),
+        )
+
+    def tables(self, schema: str, prefix: str) -> list[str]:
+        sql = (
+            "SELECT table_name FROM information_schema.tables WHERE table_schema = :s AND table_name LIKE :p"
+        )
+        return [name for (name,) in self.ask(sql, s=schema, p=prefix + "%") if name.startswith(prefix)]
+
+    def references(self, table: Table) -> list[Reference]:
+        keys: dict[tuple[Table, str], Reference] = {}
+        for schema, child, constraint, column, parent in self.ask(
+            "SELECT table_schema, table_name, constraint_name, column_name, referenced_column_name "
+            "FROM information_schema.key_column_usage WHERE referenced_table_schema = :s "
+            "AND referenced_table_name = :t ORDER BY ordinal_position",
+            s=table.schema,
+            t=table.name,
+        ):
+            key = keys.setdefault((Table(schema, child), constraint), Reference(Table(schema, child), [], []))
+            key.columns.append(column)
+            key.parents.append(parent)
+        return list(keys.values())
+
+    def _literals(self, type_: ColumnType, vector: Vector) -> list[str]:
+        if type_ == "timestamp":
+            return [f"'{text[:-1]}'" for text in values.iso_dates(np.asarray(vector))]
+        items = values.to_list(type_, vector)
+        if type_ in ("text", "json"):
+            driver: Any = self.db.connection.driver_connection
+            if "\\" in (joined := "".join(items)) or "\0" in joined:
+                return list(map(driver.escape, items))
+            return ("'" + "'\0'".join([item.replace("'", "''") for item in items]) + "'").split("\0")
+        if type_ == "binary":
+            return [f"x'{item.hex()}'" for item in items]
+        if type_ == "uuid":
+            return [f"'{values.uuid_text(item)}'" for item in items]
+        if type_ == "float":  # without an exponent, the server would read a decimal
+            return [text if "e" in text else text + "e0" for text in map(repr, items)]
+        return list(map(self.decimal_text if type_ == "decimal" else str, items))
+
+    def insert(self, table: Table, rows: Rows) -> None:
+        """PyMySQL's executemany escapes value by value, which takes three times as long."""
+        lines = list(map(",".join, zip(*rows.lists(self._literals, "NULL"), strict=True)))
+        ends = np.cumsum(np.fromiter(map(len, lines), np.int64, len(lines)))
+        cuts = [0, *(np.flatnonzero(np.diff(ends // _STATEMENT_BYTES)) + 1).tolist(), len(lines)]
+        for begin, end in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007
+            statement = f"INSERT INTO {self.sql(table)} VALUES ({'),('.join(lines[begin:end])})"
+            # The server would drop the connection, which looks like an outage.
+            if len(statement) * 4 > self._packet and (size := len(statement.encode()) + 1024) > self._packet:
+                raise DataError(
+                    f"a row needs a statement of {size:,} bytes, but the server's max_allowed_packet is "
+                    f"{self._packet:,}; raise it, then retry"
+                )
+            self.run(statement)
+
+    def cast(self, value: str, old: ColumnType, new: ColumnType) -> str:
+        if old == new or old in ("json", "uuid", "text"):
+            return value
+        if new != "text":
+            return f"CAST({value} AS {self.types[new]})"
+        text = f"CAST({value} AS CHAR CHARACTER SET utf8mb4)"
+        if old == "float":  # whole numbers are spelled as integers
+            whole = f"ABS({value}) >= 1e15 AND ABS({value}) < 1e16 AND {value} = FLOOR({value})"
+            return f"IF({whole} OR {value} = 0, CAST(CAST({value} + 0e0 AS SIGNED) AS CHAR), {text})"
+        return {
+            "boolean": f"CASE {value} WHEN 1 THEN 'true' WHEN 0 THEN 'false' END",
+            "decimal": f"TRIM(TRAILING '.' FROM TRIM(TRAILING '0' FROM {text}))",
+            "timestamp": f"CONCAT(REPLACE({text}, ' ', 'T'), 'Z')",
+            "binary": f"LOWER(HEX({value}))",
+        }.get(old, text)
+
+    def _indexes(self, table: Table, column: Column) -> list[str]:
+        sql = f"SELECT index_name FROM information_schema.statistics WHERE {_HERE} AND seq_in_index = 1"
+        return [
+            n for (n,) in self.ask(f"{sql} AND column_name = :c", s=table.schema, t=table.name, c=column.name)
+        ]
+
+    def widen(self, table: Table, column: Column, note: Callable[[ColumnType | None], None]) -> None:
+        was, name = column.was or column.type, self.quote(column.name)
+        respell = f"UPDATE {self.sql(table)} SET {name} = {self.cast(name, was, column.type)}"
+        note(was)
+        if was == "binary":  # bytes must become text before the column does
+            self.run(respell)
+            note(was := "text")
+        changes = [f"MODIFY {self.definition(column)}"]
+        if column.type == "text":  # an index on text needs a prefix length
+            for index in (i for i in self._indexes(table, column) if i.startswith("tokenbus_key_")):
+                changes += [f"DROP INDEX {self.quote(index)}", f"ADD INDEX {self.quote(index)} ({name}(100))"]
+        self.run(f"ALTER TABLE {self.sql(table)} {', '.join(changes)}")
+        if column.type == "text" and was in ("boolean", "float", "decimal", "timestamp"):
+            self.run(respell)
+        note(None)
+
+    def index(self, table: Table, column: Column, name: str) -> None:
+        if not self._indexes(table, column):
+            found = self.describe(table)
+            prefix = "(100)" if found and found.columns[column.name].sql.endswith(("text", "blob")) else ""
+            self.run(
+                f"CREATE INDEX {self.quote(name)} ON {self.sql(table)} ({self.quote(column.name)}{prefix})"
+            )
+
+    def update(self, table: Table, source: Table, assignments: dict[str, str], match: str) -> None:
+        sets = ", ".join(f"t.{self.quote(name)} = {value}" for name, value in assignments.items())
+        self.run(f"UPDATE {self.sql(table)} AS t JOIN {self.sql(source)} AS s ON {match} SET {sets}")
+
+    def delete(self, table: Table, where: str) -> int:
+        return self.run(f"DELETE t FROM {self.sql(table)} AS t WHERE {where}").rowcount
+
+    def freeze(self, table: Table) -> None:
+        self.db.connection.commit()  # only bookkeeping is open, and what follows needs a fresh snapshot
+        self.run(f"SELECT COUNT(*) FROM {self.sql(table)} FOR UPDATE")
+
+    def digest(self, value: str) -> str:
+        return f"SHA2({value}, 256)"
+
+    def same(self, table: Table, column: Column) -> str:
+        name = self.quote(column.name)
+        if not column.limits or column.type != "text":
+            return f"t.{name} = s.{name}"
+        # The first comparison can use the table's index, and the second is exact.
+        charset, collation = self.ask(
+            "SELECT character_set_name, collation_name FROM information_schema.columns "
+            f"WHERE {_HERE} AND column_name = :c",
+            s=table.schema,
+            t=table.name,
+            c=column.name,
+        )[0]
+        exact = self._collation.split()[-1]
+        return (
+            f"t.{name} = CONVERT(s.{name} USING {charset}) COLLATE {collation} "
+            f"AND CONVERT(t.{name} USING utf8mb4) COLLATE {exact} = s.{name}"
+        )

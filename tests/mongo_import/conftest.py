@@ -1,0 +1,22 @@
+import pytest
+
+from tests.mongo_import.world import World
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path / 'target.db'}"
+
+
+@pytest.fixture(params=["sqlite", "postgres", "mariadb"])
+def world(request, mongo_url):
+    """A MongoDB database, and each kind of target in turn."""
+    with World(mongo_url, request.getfixturevalue(f"{request.param}_url")) as world:
+        yield world
+
+
+@pytest.fixture
+def lite(mongo_url, sqlite_url):
+    """The same with SQLite alone, for what does not depend on the target."""
+    with World(mongo_url, sqlite_url) as world:
+        yield world
