@@ -51,7 +51,7 @@ class MongoImport(BaseModel):
     lanes: int | None = Field(default=None, ge=1)
     """The most ranges to load at once. Default: as many as there are processes."""
     mode: Mode = "replace"
-    """What becomes of the table's rows. `upsert` matches on `_id`, and is the mode of an incremental import."""
+    """What becomes of the table's rows. `upsert` matches on `_id`; an incremental import upserts."""
     incremental: str | None = Field(default=None, min_length=1)
     """A field that grows with each change, such as `updated_at`. Only what changed is read."""
     overlap: float = Field(default=60, ge=0, le=1e9)

@@ -115,7 +115,7 @@ class Gathering:
         shapes = {(column.label, column.name, column.type, column.limits): column for column in columns}
         kept = [shapes.pop((c.label, c.name, c.type, c.limits), None) for c in first.layout.columns]
         added = list(shapes.values())
-        # The usual case, in which no row is written again. Changing the table in place must be undone by a crash.
+        # The usual case, in which no row is written again. A crash must undo a change in place.
         repeatable = target.transactional_ddl or not (added or self.aside.total())
         if len(stages) == 1 and all(kept) and repeatable and all(column.name != KEY_TYPE for column in added):
             for column in added:

@@ -13,6 +13,7 @@ _TYPES = ("date", "number", "timestamp", "objectId", "string")
 async def _highest(source: Source, query: Query, field: str, type_: str) -> Any:
     typed = query.where({field: {"$type": type_, "$not": {"$type": "array"}}})
     found = Query(typed.filter, typed.pipeline, 1, {field: 1})
+    value: Any
     for value in [document async for document in source.documents(found, sort={field: -1})]:
         for name in field.split("."):
             value = value.get(name) if hasattr(value, "get") else None

@@ -122,17 +122,17 @@ class Publisher:
         groups = [target.digest(self._key_text(key)), f"{name} IS NULL"]
         groups += [target.digest(f"COALESCE({KEY_TYPE}, '')")] if incoming.has(KEY_TYPE) else []
         source, by = target.sql(incoming.table), ", ".join(groups)
-        twice = f"SELECT MIN({self._key_text(key)}), COUNT({name}) FROM {source} GROUP BY {by} HAVING COUNT(*) > 1"
-        if (found := target.run(f"{twice} LIMIT 1").first()) is None:
+        each = f"SELECT MIN({self._key_text(key)}) AS k, COUNT({name}) AS n FROM {source} GROUP BY {by}"
+        if (found := target.run(f"{each} HAVING COUNT(*) > 1 LIMIT 1").first()) is None:
             return
         mixed = len(set(map(family, incoming.tally.kinds.get(key.label, ())))) > 1 and not incoming.has(
             KEY_TYPE
         )
         if mixed or not all(part.unique and part.source == self.parts[0].source for part in self.parts):
-            which = f"have the _id {found[0][:100]}" if found[1] else "have no _id"
+            which = f"have the _id {found.k[:100]}" if found.n else "have no _id"
             raise DataError(
-                f'two documents {which} in the column "{key.name}" (field "_id"), and would be merged into one row; '
-                "give each its own _id"
+                f'two documents {which} in the column "{key.name}" (field "_id"), '
+                "and would be merged into one row; give each its own _id"
             )
         once, names = self.run.stage("once"), target.names(incoming.columns)
         target.drop(once)
@@ -141,7 +141,8 @@ class Publisher:
             f"SELECT {names}, ROW_NUMBER() OVER (PARTITION BY {by}) AS {self.run.prefix}n FROM {source}"
         )
         incoming.rows = target.run(
-            f"INSERT INTO {target.sql(once)} SELECT {names} FROM ({numbered}) AS n WHERE {self.run.prefix}n = 1"
+            f"INSERT INTO {target.sql(once)} SELECT {names} "
+            f"FROM ({numbered}) AS n WHERE {self.run.prefix}n = 1"
         ).rowcount
         incoming.table = once
 
@@ -199,8 +200,8 @@ class Publisher:
             tables = f"{target.sql(child)} AS c JOIN {target.sql(self.table)} AS t ON {joined}"
             if target.run(f"SELECT 1 FROM {tables} WHERE {lost} LIMIT 1").first():
                 raise DataError(
-                    f'the table "{child.name}" refers to rows of "{self.table.name}" that this import would delete '
-                    "or change; remove those references first"
+                    f'the table "{child.name}" refers to rows of "{self.table.name}" that this import '
+                    "would delete or change; remove those references first"
                     + (', or use mode = "upsert"' if self.run.mode == "replace" else "")
                 )
 

@@ -29,7 +29,9 @@ _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _MAX_DEPTH = 150
 
 _WRAPPERS = frozenset(
-    ["$oid", "$date", "$numberInt", "$numberLong", "$numberDouble", "$numberDecimal", "$binary", "$uuid", "$timestamp", "$regularExpression", "$minKey", "$maxKey", "$code", "$symbol", "$dbPointer", "$undefined"]
+    {"$oid", "$date", "$numberInt", "$numberLong", "$numberDouble", "$numberDecimal", "$binary", "$uuid"}
+    | {"$timestamp", "$regularExpression", "$minKey", "$maxKey", "$code", "$symbol", "$dbPointer"}
+    | {"$undefined"}
 )
 _EVERYWHERE: dict[str, Context] = {"$where": "code", "$code": "code", "$regularExpression": "regex"}
 # Operators some of whose arguments are not values.
@@ -41,10 +43,12 @@ _ARGUMENTS: dict[str, dict[str, Context]] = {
     },
     **{name: {"field": "name"} for name in ("$getField", "$setField", "$unsetField", "$densify")},
     "$lookup": {"localField": "name", "foreignField": "name", "as": "name", "pipeline": "stage"},
-    "$graphLookup": dict.fromkeys(("connectFromField", "connectToField", "as", "depthField"), "name")
-    | {"restrictSearchWithMatch": "match"},
+    "$graphLookup": {
+        **dict.fromkeys(("connectFromField", "connectToField", "as", "depthField"), "name"),
+        "restrictSearchWithMatch": "match",
+    },
     "$unionWith": {"pipeline": "stage"},
-    "$geoNear": dict.fromkeys(("key", "distanceField", "includeLocs"), "name") | {"query": "match"},
+    "$geoNear": {"key": "name", "distanceField": "name", "includeLocs": "name", "query": "match"},
     "$fill": {"partitionByFields": "name"},
     "$vectorSearch": {"path": "name", "filter": "match"},
 }

@@ -18,7 +18,8 @@ Token = list[str | None]
 _PER_RANGE = 32  # sampled `_id`s, so that ranges differ by about a fifth
 _MAX_EDGE_BYTES = 12_000
 _ONE_BY_ONE = frozenset(
-    ["$match", "$project", "$addFields", "$set", "$unset", "$unwind", "$replaceRoot", "$replaceWith", "$lookup", "$graphLookup", "$redact"]
+    {"$match", "$project", "$addFields", "$set", "$unset", "$unwind", "$replaceRoot", "$replaceWith"}
+    | {"$lookup", "$graphLookup", "$redact"}
 )
 _WHOLE_COLLECTION = frozenset({"$text", "$near", "$nearSphere", "$where"})
 _PLAIN = ({scan.OBJECT_ID}, {scan.STRING}, {scan.DATE}, {scan.INT32, scan.INT64})

@@ -161,8 +161,8 @@ def _find(batch: Batch, path: tuple[str, ...]) -> Cells | None:
         if not name.isdigit() and (filled := np.flatnonzero(arrays & (cells.values.size > 5))).size:
             outer = ".".join(path[:depth])
             raise DataError(
-                f'_id {id_text(batch, int(cells.rows[filled[0]]))}, field "{".".join(path)}": "{outer}" is an '
-                f'array; name an element, as in "{outer}.0.{name}", or declare "{outer}" as json'
+                f'_id {id_text(batch, int(cells.rows[filled[0]]))}, field "{".".join(path)}": "{outer}" is '
+                f'an array; name an element, as in "{outer}.0.{name}", or declare "{outer}" as json'
             )
         inner = cells[np.flatnonzero(arrays | (cells.codes == scan.DOCUMENT))]
         cells = batch.scan(inner.rows, inner.values.start).get(name.encode())

@@ -170,7 +170,7 @@ class Source:
         """The type that MongoDB lists: "collection", "view" or "timeseries". None if it is missing."""
         with self._translated():
             # These options let a user who may read only this collection ask.
-            options = {"nameOnly": True, "authorizedCollections": True}
+            options: dict[str, Any] = {"nameOnly": True, "authorizedCollections": True}
             cursor = await self.database.list_collections(filter={"name": self.collection.name}, **options)
             for found in await cursor.to_list(None):
                 return str(found.get("type", "collection"))

@@ -98,7 +98,8 @@ async def plan(job: "Job") -> None:
         run = catalog.run(id_) or Run(id_, table, step.scope, step.ledger_id, step.began, settings.mode)
         if run.mode != settings.mode:
             raise UsageError(
-                f'imports that fill "{table.name}" together need one mode, not "{run.mode}" and "{settings.mode}"'
+                f'imports that fill "{table.name}" together need one mode, '
+                f'not "{run.mode}" and "{settings.mode}"'
             )
         part = Part(
             id=digest(job.id),

@@ -63,7 +63,8 @@ def _plain(kind: str) -> str:
 def summarize(
     run: Run, schema: Schema, incoming: Incoming, parts: list[Part], warnings: list[str]
 ) -> dict[str, Any]:
-    summary = _base(run, True, incoming.rows) | {"warnings": warnings}
+    summary = _base(run, True, incoming.rows)
+    summary["warnings"] = warnings
     declared = {label for part in parts for label, rule in part.layout.declared.items() if rule.type}
     for label, counts in incoming.tally.counts.items():
         kinds = {kind: found for kind, found in counts.items() if kind not in (LATE, UNHOLDABLE)}
@@ -102,7 +103,8 @@ def _text(summary: dict[str, Any], run: Run, mixed_keys: bool) -> str:
         return "more fields" if entry["field"] is None else _name(entry["field"])
 
     notes = [
-        f"widened {_name(e['column'])} to {e['to']}: {' and '.join(e['found']) or 'more'} beside {e['from']}, {values(e)}"
+        f"widened {_name(e['column'])} to {e['to']}: "
+        f"{' and '.join(e['found']) or 'more'} beside {e['from']}, {values(e)}"
         for e in summary["widened"]
     ]
     notes += [f"renamed {field(e)} to {_name(e['column'])}: {values(e)}" for e in summary["renamed"]]

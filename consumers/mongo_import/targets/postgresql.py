@@ -22,7 +22,10 @@ from tokenbus.contracts.mongo import ColumnType
 _HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 _YEAR_2000_MS = 946_684_800_000
 _dump_decimal = postgres.adapters.get_dumper(Decimal, PyFormat.BINARY)(Decimal).dump
-_OID = "(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = :s AND relname = :t)"
+_OID = (
+    "(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace "
+    "WHERE nspname = :s AND relname = :t)"
+)
 
 
 def _wire(type_: ColumnType, vector: Vector) -> Array | Spans:
@@ -173,8 +176,9 @@ class PostgreSQL(Target):
             "JOIN pg_attribute ON attrelid = {} AND attnum = n)"
         )
         found = self.ask(
-            f"SELECT nspname, relname, {names.format('conkey', 'conrelid')}, {names.format('confkey', 'confrelid')} "
-            "FROM pg_constraint JOIN pg_class r ON r.oid = conrelid JOIN pg_namespace s ON s.oid = relnamespace "
+            f"SELECT nspname, relname, {names.format('conkey', 'conrelid')}, "
+            f"{names.format('confkey', 'confrelid')} FROM pg_constraint "
+            "JOIN pg_class r ON r.oid = conrelid JOIN pg_namespace s ON s.oid = relnamespace "
             f"WHERE contype = 'f' AND confrelid = {_OID}",
             s=table.schema,
             t=table.name,

@@ -177,7 +177,8 @@ class SQLite(Target):
                 f'the column "{column.name}" must widen to {column.type}; change its type, then retry'
             )
         others = self.ask(
-            "SELECT sql FROM sqlite_master WHERE tbl_name = :t COLLATE NOCASE AND type <> 'table' AND sql NOT NULL",
+            "SELECT sql FROM sqlite_master WHERE tbl_name = :t COLLATE NOCASE "
+            "AND type <> 'table' AND sql NOT NULL",
             t=table.name,
         )
         found = self.describe(table)
@@ -187,7 +188,8 @@ class SQLite(Target):
         self.rename(table, old.name)
         self.run(definition)
         self.run(
-            f"INSERT INTO {self.sql(table)} ({', '.join(names)}) SELECT {', '.join(selected)} FROM {self.sql(old)}"
+            f"INSERT INTO {self.sql(table)} ({', '.join(names)}) "
+            f"SELECT {', '.join(selected)} FROM {self.sql(old)}"
         )
         self.drop(old)
         for (sql,) in others:
@@ -195,7 +197,8 @@ class SQLite(Target):
 
     def index(self, table: Table, column: Column, name: str) -> None:
         if not self.ask(
-            "SELECT 1 FROM pragma_index_list(:t) l, pragma_index_info(l.name) i WHERE i.seqno = 0 AND i.name = :c "
+            "SELECT 1 FROM pragma_index_list(:t) l, pragma_index_info(l.name) i "
+            "WHERE i.seqno = 0 AND i.name = :c "
             "UNION SELECT 1 FROM pragma_table_info(:t) WHERE pk = 1 AND name = :c",
             t=table.name,
             c=column.name,
