@@ -1,5 +1,6 @@
 """The payload store in S3, through obstore. The endpoint and the keys come from the AWS_* environment."""
 
+import errno
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,6 +36,15 @@ class Bucket(PayloadStore):
             raise OutageError(f"the payload store ({self.url})", str(error).partition("\n")[0]) from None
 
     @contextmanager
+    def reading(self, name: str) -> Iterator[None]:
+        with self.watched():
+            try:
+                yield
+            except FileNotFoundError:
+                self.store.list_with_delimiter(name)  # a missing bucket looks the same, and is an outage
+                raise gone(name, self.url) from None
+
+    @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
         upload = _Upload(self, checked(name))
         yield cast(BinaryIO, upload)
@@ -42,11 +52,8 @@ class Bucket(PayloadStore):
             upload.writer.close()
 
     def open(self, name: str) -> BinaryIO:
-        with self.watched():
-            try:
-                size = self.store.head(checked(name))["size"]
-            except FileNotFoundError:
-                raise gone(name, self.url) from None
+        with self.reading(name):
+            size = self.store.head(checked(name))["size"]
         return io.BufferedReader(_Download(self, name, size), 1024 * 1024)
 
     def delete(self, name: str) -> None:
@@ -81,14 +88,16 @@ class _Download(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+            raise OSError(errno.EINVAL, "a position before the start of the file")
+        self._position = position
+        return position
 
     def _next(self, most: int) -> bytes:
         end = min(self._position + min(most, _PART), self._size)
         if end <= self._position:
             return b""
-        with self._bucket.watched():
+        with self._bucket.reading(self._name):
             data = bytes(self._bucket.store.get_range(self._name, start=self._position, end=end))
         self._position += len(data)
         return data

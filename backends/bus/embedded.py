@@ -28,6 +28,7 @@ _SCHEMA = (
        low INTEGER NOT NULL, stamp INTEGER NOT NULL, body BLOB NOT NULL, PRIMARY KEY (topic, part, high))""",
     f"PRAGMA user_version = {FORMAT}",
 )
+_BATCHES = "SELECT low, stamp, body FROM batches WHERE topic = ? AND part = ? AND high > ? ORDER BY high"
 _POLL_RECORDS, _POLL_BYTES = 10_000, 4 * 1024 * 1024
 _WATCH_SECONDS = 0.01
 
@@ -113,7 +114,9 @@ class EmbeddedBus(Bus):
                 for part, body in bodies.items():
                     count = len(records[part])
                     grow = "UPDATE partitions SET high = high + ? WHERE topic = ? AND part = ? RETURNING high"
-                    [(high,)] = db.execute(grow, (count, topic, part))
+                    if not (grown := db.execute(grow, (count, topic, part)).fetchall()):
+                        raise OutageError(f'the topic "{topic}"', f"it has no partition {part}")
+                    [(high,)] = grown
                     row = (topic, part, high, high - count, stamp, body)
                     db.execute("INSERT INTO batches VALUES (?, ?, ?, ?, ?, ?)", row)
 
@@ -149,7 +152,8 @@ class EmbeddedBus(Bus):
 
     async def offsets_at(self, topic: str, milliseconds: int) -> dict[int, int]:
         sql = """SELECT part, max(low, coalesce((SELECT b.low FROM batches b WHERE b.topic = p.topic
-                 AND b.part = p.part AND stamp >= ? ORDER BY b.high LIMIT 1), high)) FROM partitions p WHERE topic = ?"""
+                 AND b.part = p.part AND stamp >= ? ORDER BY b.high LIMIT 1), high))
+                 FROM partitions p WHERE topic = ?"""
         return await self.call(lambda db: dict(db.execute(sql, (milliseconds, topic))))
 
     async def trim(self, topic: str, before: Mapping[int, int]) -> None:
@@ -191,8 +195,7 @@ class _Reader(Reader):
                 if position == bounds[part].end:
                     continue
                 records: list[_Record] = []
-                sql = "SELECT low, stamp, body FROM batches WHERE topic = ? AND part = ? AND high > ? ORDER BY high"
-                rows = db.execute(sql, (self._topic, part, position))
+                rows = db.execute(_BATCHES, (self._topic, part, position))
                 for low, stamp, body in rows:
                     batch = enumerate(_decode(body), low)
                     records += [_Record(offset, stamp, *each) for offset, each in batch if offset >= position]

@@ -10,21 +10,19 @@ from aiokafka import AIOKafkaClient, AIOKafkaConsumer, AIOKafkaProducer, TopicPa
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
 
 from tokenbus.backends.bus.interface import Bounds, Bus, Fetched, OutOfRangeError, Reader, TopicInfo
-from tokenbus.backends.bus.kafka_client import TopicRequest, client_options, discard, reaching
+from tokenbus.backends.bus.kafka_client import DEADLINE, TopicRequest, client_options, reaching
+from tokenbus.backends.bus.kafka_internals import forbid_creation, set_fetch_wait, stop
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import OutageError, TokenbusError
 from tokenbus.contracts.messages import Outgoing
 
 _UNKNOWN_TOPIC, _TOPIC_EXISTS = 3, 36
+_IDLE_FETCH_MS, _BUSY_FETCH_MS = 1500, 20
 _READING = {"enable_auto_commit": False, "auto_offset_reset": "none", "isolation_level": "read_committed"}
 
 
-def _stop(client: Any) -> Any:
-    return discard(client.stop() if hasattr(client, "stop") else client.close())
-
-
 class KafkaBus(Bus):
-    """Partitions are assigned by the ledger, not by Kafka's group protocol, so there is no rebalance to wait for."""
+    """The ledger assigns partitions, not Kafka's group protocol, so there is no rebalance to wait for."""
 
     def __init__(self, config: Config) -> None:
         self._settings = config.kafka
@@ -40,21 +38,24 @@ class KafkaBus(Bus):
         }
         self._clients: dict[str, Any] = {}
         self._starting = {name: asyncio.Lock() for name in self._makers}
+        self._last_broker = -1
+        self._brokers = 1
 
     async def _started(self, client: Any) -> Any:
+        forbid_creation(client)
         try:
             await (client.bootstrap() if isinstance(client, AIOKafkaClient) else client.start())
         except BaseException:
-            await _stop(client)
+            await stop(client)
             raise
         return client
 
     @asynccontextmanager
-    async def _using(self, name: str) -> AsyncIterator[Any]:
+    async def _using(self, name: str, seconds: float = DEADLINE) -> AsyncIterator[Any]:
         """A client that starts at first use, and is replaced after a failure."""
         client = None
         try:
-            async with reaching(self.what):
+            async with reaching(self.what, seconds):
                 async with self._starting[name]:
                     if name not in self._clients:
                         self._clients[name] = await self._started(self._makers[name]())
@@ -62,22 +63,28 @@ class KafkaBus(Bus):
                 yield client
         except OutageError:
             if client is not None and self._clients.get(name) is client:
-                await _stop(self._clients.pop(name))
+                await stop(self._clients.pop(name))
             raise
 
     async def _metadata(self, topic: str) -> Any:
         async with self._using("metadata") as client:
-            brokers = sorted(client.cluster.brokers(), key=lambda broker: broker.nodeId)
-            for broker in brokers:  # any one will do, and some may be down
+            # Some may be down. Staying with one also keeps a topic from seeming to come and go.
+            nodes = [broker.nodeId for broker in client.cluster.brokers()]
+            for node in sorted(nodes, key=lambda node: node != self._last_broker):
                 try:
-                    return await client.send(broker.nodeId, TopicRequest(topic))
+                    metadata = await client.send(node, TopicRequest(topic))
                 except errors.KafkaError:
-                    continue
+                    self._last_broker = nodes[(nodes.index(node) + 1) % len(nodes)]
                 except NotImplementedError:
                     raise TokenbusError(
                         f"{self.what} is older than Kafka 2.8, which Tokenbus needs"
                     ) from None
-            raise errors.KafkaConnectionError("no broker answers")
+                else:
+                    if metadata.brokers:  # one that has just started lists none
+                        self._last_broker = node
+                        self._brokers = max(self._brokers, len(metadata.brokers))
+                        return metadata
+            raise ConnectionError("no broker answers")
 
     async def describe(self, topic: str) -> TopicInfo | None:
         code, _, identity, _, partitions, _ = (await self._metadata(topic)).topics[0]
@@ -88,7 +95,9 @@ class KafkaBus(Bus):
         return TopicInfo(identity.hex(), len(partitions))
 
     async def create(self, topic: str, partitions: int | None = None) -> bool:
-        copies = self._settings.replication or min(3, len((await self._metadata(topic)).brokers))
+        if await self.describe(topic):
+            return False
+        copies = self._settings.replication or min(3, self._brokers)
         settings = {
             "retention.ms": "-1",  # unfinished work never expires; workers trim what is finished
             "retention.bytes": "-1",
@@ -99,6 +108,8 @@ class KafkaBus(Bus):
         async with self._using("admin") as admin:
             wanted = NewTopic(topic, partitions or self._settings.partitions, copies, topic_configs=settings)
             _, code, message = (await admin.create_topics([wanted])).topic_errors[0]
+            if code and errors.for_code(code).retriable:
+                raise errors.for_code(code)(message)
             if code not in (0, _TOPIC_EXISTS):
                 raise TokenbusError(f'{self.what} refuses to create the topic "{topic}": {message}')
             while not await self.describe(topic):  # brokers learn of it a moment later
@@ -106,7 +117,8 @@ class KafkaBus(Bus):
         return bool(code == 0)
 
     async def send(self, topic: str, records: Mapping[int, Sequence[Outgoing]]) -> None:
-        async with self._using("producer") as producer:
+        # A cluster takes about ten seconds to replace a leader that has died.
+        async with self._using("producer", DEADLINE * min(2, self._brokers)) as producer:
             if not records.keys() <= await producer.partitions_for(topic):
                 await producer.client.force_metadata_update()
             sends = [self._append(producer, topic, partition, each) for partition, each in records.items()]
@@ -142,16 +154,16 @@ class KafkaBus(Bus):
             **self._options,
             **_READING,
             group_id=group,
-            fetch_max_wait_ms=1500,
+            fetch_max_wait_ms=_IDLE_FETCH_MS,
             fetch_max_bytes=2 * 1024 * 1024,
             max_partition_fetch_bytes=512 * 1024,
             retry_backoff_ms=50,
         )
         async with reaching(self.what):
             consumer.assign([TopicPartition(topic, partition) for partition in positions])
+            await self._started(consumer)
             for partition, position in positions.items():
                 consumer.seek(TopicPartition(topic, partition), position)
-            await self._started(consumer)
         return _Reader(self.what, consumer, topic, dict(positions))
 
     async def _places(self, topic: str) -> list[TopicPartition]:
@@ -181,7 +193,7 @@ class KafkaBus(Bus):
 
     async def close(self) -> None:
         clients, self._clients = self._clients, {}
-        await asyncio.gather(*map(_stop, clients.values()))
+        await asyncio.gather(*map(stop, clients.values()))
 
 
 class _Reader(Reader):
@@ -191,11 +203,17 @@ class _Reader(Reader):
 
     async def poll(self, partitions: Collection[int], timeout: float) -> dict[int, Fetched]:
         places = [self._places[partition] for partition in partitions]
+        # A partition that is asked for again has to wait for the others' fetch, so keep that short.
+        holding_back = len(places) < len(self._places)
+        set_fetch_wait(self._consumer, _BUSY_FETCH_MS if holding_back else _IDLE_FETCH_MS)
         async with reaching(self._what, timeout + 10):
             try:
                 batches = await self._consumer.getmany(*places, timeout_ms=timeout * 1000, max_records=20_000)
             except errors.OffsetOutOfRangeError as error:
                 raise OutOfRangeError(f"records were deleted while they were being read: {error}") from None
+            except UnicodeDecodeError:
+                what = f'the topic "{places[0].topic}"'
+                raise OutageError(what, "a record has a header whose name is not UTF-8") from None
             found = {}
             for place in places:
                 position = await self._consumer.position(place)
@@ -211,4 +229,4 @@ class _Reader(Reader):
             )
 
     async def close(self) -> None:
-        await _stop(self._consumer)
+        await stop(self._consumer)

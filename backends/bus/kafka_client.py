@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import re
 import ssl
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from io import BytesIO
 from typing import Any
 
@@ -16,14 +18,13 @@ from tokenbus.contracts.config import Config, expand
 from tokenbus.contracts.errors import OutageError, UsageError
 
 DEADLINE = 10.0
+_SERVER = re.compile(r"(?:[\w.-]+|\[[\w:.%]+\])(?::([0-9]{1,5}))?")
 
 
 def client_options(config: Config) -> dict[str, Any]:
     kafka = config.kafka
     servers = config.bus_url.removeprefix("kafka://").rstrip("/").split(",")
-    if not all(
-        server.rpartition(":")[2].isdecimal() or ":" not in server for server in servers
-    ) or "@" in "".join(servers):
+    if not all((match := _SERVER.fullmatch(server)) and int(match[1] or 0) < 65536 for server in servers):
         raise UsageError("bus takes kafka://host:port,host:port; a login belongs under [kafka]")
     options: dict[str, Any] = {
         "bootstrap_servers": servers,
@@ -52,22 +53,23 @@ def client_options(config: Config) -> dict[str, Any]:
     return options
 
 
-class _LastCause(logging.Handler):
-    """A wrong password, a wrong certificate and a closed port raise the same error; only the log tells them apart."""
+_logged: ContextVar[list[BaseException]] = ContextVar("logged")
 
-    cause: BaseException | None = None
+
+class _Causes(logging.Handler):
+    """A wrong password, a wrong certificate and a closed port raise one error, and differ only in the log."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if str(record.msg).startswith("Unable") and isinstance(record.args, tuple):
-            self.cause = next((each for each in record.args if isinstance(each, BaseException)), self.cause)
+            for cause in record.args:
+                if isinstance(cause, BaseException):
+                    _logged.get([])[:] = [cause]
 
 
-_last = _LastCause(logging.WARNING)
-logging.getLogger("aiokafka").addHandler(_last)
+logging.getLogger("aiokafka").addHandler(_Causes(logging.WARNING))
 
 
-def _explain(error: BaseException) -> str:
-    logged, _last.cause = _last.cause, None
+def _explain(error: BaseException, logged: BaseException | None) -> str:
     cause = logged if logged and "bootstrap" in str(error) else error
     name = type(cause).__name__
     if isinstance(cause, ssl.SSLCertVerificationError):
@@ -88,19 +90,13 @@ def _explain(error: BaseException) -> str:
 @asynccontextmanager
 async def reaching(what: str, seconds: float = DEADLINE) -> AsyncIterator[None]:
     """In an outage most of aiokafka's calls hang, whatever its timeouts say."""
+    logged: list[BaseException] = []
+    _logged.set(logged)
     try:
         async with asyncio.timeout(seconds):
             yield
     except (KafkaError, OSError) as error:
-        raise OutageError(what, _explain(error)) from None
-
-
-async def discard(stopping: Awaitable[None]) -> None:
-    """Stop a client without hanging on it, and without the stray CancelledError that it can raise."""
-    task = asyncio.ensure_future(stopping)
-    task.add_done_callback(lambda done: done.cancelled() or done.exception())
-    await asyncio.wait([task], timeout=1)
-    task.cancel()
+        raise OutageError(what, _explain(error, logged[0] if logged else None)) from None
 
 
 class _Uuid:
