@@ -1,0 +1,52 @@
+"""Tokenbus: a message bus for bulk data."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tokenbus.consumers.job import Job
+    from tokenbus.consumers.supervisor import Observer
+    from tokenbus.contracts.config import Config, Kafka
+    from tokenbus.contracts.errors import DataError, OutageError, TokenbusError, UsageError
+    from tokenbus.contracts.mongo import MongoImport
+    from tokenbus.contracts.profile import Profile, Route
+    from tokenbus.importing import import_collection
+    from tokenbus.project import Project
+
+__all__ = [
+    "Config",
+    "DataError",
+    "Job",
+    "Kafka",
+    "MongoImport",
+    "Observer",
+    "OutageError",
+    "Profile",
+    "Project",
+    "Route",
+    "TokenbusError",
+    "UsageError",
+    "import_collection",
+]
+
+# Each is imported when it is first asked for, so that `tokenbus --help` pays for none.
+_HOMES = {
+    "consumers.job": "Job",
+    "consumers.supervisor": "Observer",
+    "contracts.config": "Config Kafka",
+    "contracts.errors": "DataError OutageError TokenbusError UsageError",
+    "contracts.mongo": "MongoImport",
+    "contracts.profile": "Profile Route",
+    "importing": "import_collection",
+    "project": "Project",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("tokens", "testing"):
+            return importlib.import_module(f"tokenbus.{name}")
+        for module, names in _HOMES.items():
+            if name in names.split():
+                return getattr(importlib.import_module(f"tokenbus.{module}"), name)
+        raise AttributeError(f"module 'tokenbus' has no attribute {name!r}")

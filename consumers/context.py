@@ -11,6 +11,7 @@ from sqlalchemy import Engine
 from tokenbus.backends.ledger import fanouts, history
 from tokenbus.backends.ledger.slices import Place, decode
 from tokenbus.backends.payloads import disk, scratch
+from tokenbus.backends.sql import Database
 from tokenbus.backends.stores import Stores
 from tokenbus.consumers.transaction import Transaction
 from tokenbus.contracts.fanout import FanOut, derive_id
@@ -177,9 +178,13 @@ class StepView:
         return self._ledger.id
 
     @property
-    def engine(self) -> Engine:
+    def database(self) -> Database:
         assert self._context.transaction
-        return self._context.transaction.database.engine
+        return self._context.transaction.database
+
+    @property
+    def engine(self) -> Engine:
+        return self.database.engine
 
     def is_open(self, scope: str) -> bool:
         """Whether a scope is unfinished, or a job that may yet start it is."""

@@ -43,29 +43,26 @@ class Crew:
         self._burials: set[asyncio.Task[None]] = set()
         self.children: list[Child] = []
 
-    def _hire(self) -> Child:
+    def _start(self) -> None:
         child = Child(self._stores.config, self._steps, self._worker, self._heard)
         child.slot.renewed = self._renewed
         if self._serving:
             child.wake()
         self.children.append(child)
-        return child
 
     def _heard(self, child: Child, news: dict[str, Any]) -> None:
         if "ended" in news:
             self._died.set()
         self._listen(news)
 
-    def hire_first(self) -> None:
-        self._hire()
-
     async def handlers_loaded(self) -> None:
-        if errors := await self.children[0].ready:
+        errors = await self.children[0].ready if self.children else None
+        if errors and not self._stopping:
             raise UsageError("\n".join(dict.fromkeys(errors)))
 
-    def fill(self) -> None:
-        while len(self.children) < self._size and not self._stopping:
-            self._hire()
+    def hire(self, *, everyone: bool) -> None:
+        while len(self.children) < (self._size if everyone else 1) and not self._stopping:
+            self._start()
 
     @property
     def idle(self) -> int:
@@ -176,16 +173,19 @@ class Crew:
         elif child.process.returncode > 0 and not self._stopping:
             log.warning("a runner process ended with status %d; starting another", child.process.returncode)
             await asyncio.sleep(1)
-        self.fill()
-        await outages.persist(lambda: self._stores.ledger.writing(self._settle, child, step, blame))
+        self.hire(everyone=True)
+        told = await outages.persist(lambda: self._stores.ledger.writing(self._settle, child, step, blame))
+        self._listen({"failure": told})
 
-    def _settle(self, tx: Tx, child: Child, step: Step, blame: Blame | None) -> None:
+    def _settle(self, tx: Tx, child: Child, step: Step, blame: Blame | None) -> outcomes.Told | None:
+        told = None
         piece = claims.held(tx, child.slot.epoch) if blame else None
         if blame and piece and piece.messages and piece.messages[0].offset == blame.position:
-            outcomes.fail(piece, self._stores.config, step, Failed(blame.why, span=blame.span))
+            told = outcomes.fail(piece, self._stores.config, step, Failed(blame.why, span=blame.span))
         elif piece:
             claims.release(piece, started=True)
         claims.take_back(tx, "runner = :runner", runner=child.name)
+        return told
 
     def close(self) -> None:
         for child in self.children:

@@ -109,9 +109,8 @@ class Runner:
         turn = Turn(self, claim)
         turn.run()
         slot.lease = slot.epoch = 0
-        self.tell(
-            {"tally": turn.tally, "over": step.name if was_paused and step.name not in self.paused else None}
-        )
+        over = step.name if was_paused and step.name not in self.paused else None
+        self.tell({"tally": vars(turn.tally), "failure": turn.failure, "over": over})
         return True
 
     def close(self) -> None:

@@ -7,13 +7,12 @@ import secrets
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, Protocol
 
 from tokenbus.backends.ledger import Tx, claims, cursors, outbox, reports, workers
 from tokenbus.backends.processes import Identity
 from tokenbus.backends.stores import Stores
 from tokenbus.consumers import chores
-from tokenbus.consumers.crew import Crew
 from tokenbus.consumers.intake import Intake
 from tokenbus.consumers.outages import Outages
 from tokenbus.consumers.slot import clock
@@ -24,6 +23,11 @@ from tokenbus.producers.relay import Relay
 log = logging.getLogger("tokenbus")
 _LOOK_SECONDS = 0.1
 _PRUNE_SECONDS = 600
+_FATES = {
+    "retrying": (logging.WARNING, "it will be retried"),
+    "held": (logging.ERROR, "it holds its key"),
+    "dead": (logging.ERROR, "it is a dead letter"),
+}
 
 
 class Observer:
@@ -32,6 +36,9 @@ class Observer:
     def started(self, worker: "Worker") -> None:
         """The worker has its handlers; it may still be waiting for a server."""
 
+    def published(self, run: str) -> None:
+        """`Project.run` has recorded its run."""
+
     def jobs(self, profile: str, done: int, failed: int, seconds: list[float]) -> None:
         """Jobs have ended. `seconds` has the duration of each call of the handler that returned."""
 
@@ -39,9 +46,30 @@ class Observer:
         """The worker has ended."""
 
 
+class Staff(Protocol):
+    """Who runs a worker's jobs: processes, or in a test a thread."""
+
+    @property
+    def idle(self) -> int: ...
+    @property
+    def gone(self) -> bool: ...
+    def hire(self, *, everyone: bool) -> None: ...
+    async def handlers_loaded(self) -> None: ...
+    async def watch(self, outages: Outages) -> None: ...
+    def wake(self) -> None: ...
+    def renew(self, set_out: float) -> None: ...
+    def stop(self) -> None: ...
+    def close(self) -> None: ...
+
+
 class Worker:
     def __init__(
-        self, stores: Stores, steps: Sequence[Step], processes: int | None, observer: Observer | None = None
+        self,
+        stores: Stores,
+        steps: Sequence[Step],
+        processes: int | None,
+        observer: Observer | None,
+        staff: Callable[..., Staff],
     ) -> None:
         if not steps:
             raise UsageError("the project has no profiles, so there is nothing to work on")
@@ -49,14 +77,16 @@ class Worker:
             raise UsageError("processes takes a number from 1 to 1024")
         self.stores, self.steps, self.name = stores, steps, secrets.token_hex(8)
         self.outages = Outages(stores.config)
-        self._observer = observer or Observer()
-        self._crew = Crew(stores, steps, self.name, processes or _cores(), self._heard)
+        self.observer = observer or Observer()
+        self._crew = staff(stores, steps, self.name, processes or _cores(), self._heard)
         self._relay = Relay(stores, self.name)
         self._by_group = {step.topic: step for step in steps}
         self._subscriptions = [(step.topic, topic) for step in steps for topic in step.topics]
         self._intakes: dict[tuple[str, str], tuple[Intake, asyncio.Task[None]]] = {}
         self._lease = min(10, *(step.lease for step in steps))
         self._beat = 0.0
+        self.ended_in: str | None = None
+        """The outage in which it stopped."""
         self._poked, self._unsent, self._changed = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._stop = asyncio.Event()
 
@@ -79,7 +109,13 @@ class Worker:
 
     def _heard(self, news: dict[str, Any]) -> None:
         if tally := news.get("tally"):
-            self._observer.jobs(**tally)
+            self.observer.jobs(**tally)
+        if failure := news.get("failure"):
+            level, fate = _FATES[failure["state"]]
+            call = f", call {failure['counter']:,}" if (failure["counter"] or 0) > 1 else ""
+            which = f'profile "{failure["profile"]}"{call}, attempt {failure["attempt"]}'
+            text = f"{which}: {failure['error']} ({fate}; run {failure['run']})"
+            log.log(level, "%s", text, extra={"facts": failure})
         if outage := news.get("outage"):
             self.outages.report(*outage)
         if step := news.get("over"):
@@ -93,7 +129,7 @@ class Worker:
         interval = sys.getswitchinterval()
         sys.setswitchinterval(0.0005)  # a thread that holds the ledger's lock must not queue for the GIL
         try:
-            self._crew.fill() if eager else self._crew.hire_first()
+            self._crew.hire(everyone=eager)
             databases = [
                 self.stores.database(name) for name in {step.transaction for step in self.steps} if name
             ]
@@ -108,15 +144,16 @@ class Worker:
                 for database in databases:
                     database.engine.dispose()
             await self._crew.handlers_loaded()
-            self._observer.started(self)
+            self.observer.started(self)
             yield
         finally:
             self._crew.close()
             sys.setswitchinterval(interval)
-            self._observer.stopped()
+            self.observer.stopped()
 
     async def work(self, until: Callable[[], Awaitable[bool]] | None = None) -> None:
         """Work until told to stop, or until the condition holds."""
+        self._greeting = logging.DEBUG if until else logging.INFO
         try:
             async with asyncio.TaskGroup() as tasks:
                 background = [
@@ -128,6 +165,8 @@ class Worker:
                 while not self._crew.gone:
                     await asyncio.sleep(0.005)
                 await asyncio.gather(*(intake.last_commit() for intake, _ in self._intakes.values()))
+                if self.outages.current or not self._beat:
+                    self.ended_in = self.troubles[0]
                 for task in background:
                     task.cancel()
         except BaseExceptionGroup as group:
@@ -138,7 +177,7 @@ class Worker:
                 with suppress(OutageError, TimeoutError):
                     await asyncio.wait_for(self.stores.ledger.writing(self._leave), 3)
         with suppress(OutageError):
-            if self._beat and not self.outages.current:
+            if not self.ended_in:
                 await chores.tidy(self.stores)
 
     def _leave(self, tx: Tx) -> None:
@@ -161,7 +200,7 @@ class Worker:
             tasks.create_task(self._every(0, self._send))
             tasks.create_task(self._every(1, lambda: chores.tidy(self.stores)))
             await asyncio.sleep(0.15)  # a short run pays neither for more processes nor for pruning
-            self._crew.fill()
+            self._crew.hire(everyone=True)
             await asyncio.sleep(5)
             await self._every(_PRUNE_SECONDS, lambda: chores.prune(self.stores))
 
@@ -178,6 +217,7 @@ class Worker:
         self._crew.renew(set_out)
         if not self._beat:
             self._crew.wake()
+            log.log(self._greeting, "working on %s", ", ".join(dict.fromkeys(s.owner for s in self.steps)))
         self._beat = set_out
         for lost in self._intakes.keys() - mine:
             self._intakes.pop(lost)[1].cancel()

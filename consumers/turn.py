@@ -10,7 +10,7 @@ import errno
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec import msgpack
 from sqlalchemy.exc import IntegrityError
@@ -69,6 +69,7 @@ class Turn:
         """How many of those it has on disk."""
         self._position = claim.messages[0].offset
         self.tally = Tally(step.owner)
+        self.failure: outcomes.Told | None = None
 
     def run(self) -> None:
         try:
@@ -242,10 +243,7 @@ class Turn:
             if verdict.error and not cancelled:
                 keep = msgpack.encode(plan) if verdict.waits_for else None
                 piece.job |= {"plan": keep, "waits_for": verdict.waits_for}
-                outcomes.fail(
-                    piece, self._runner.stores.config, self._step, Failed(verdict.error, span=len(group))
-                )
-                self.tally.failed = 1
+                self._record_failure(piece, Failed(verdict.error, span=len(group)))
                 return None
             if verdict.waits_for and not cancelled:
                 outcomes.wait(piece, msgpack.encode(plan), verdict.waits_for)
@@ -260,9 +258,12 @@ class Turn:
             fanouts.end_cancelled(tx)
         return int(piece.row.stop)
 
-    def _fail(self, failed: Failed) -> None:
+    def _fail(self, failed: Failed) -> NoReturn:
+        self._end(self._record_failure, failed)
+
+    def _record_failure(self, piece: Slice, failed: Failed) -> None:
+        self.failure = outcomes.fail(piece, self._runner.stores.config, self._step, failed)
         self.tally.failed = 1
-        self._end(outcomes.fail, self._runner.stores.config, self._step, failed)
 
     def _write(self, work: Callable[..., Any], *args: Any, **options: Any) -> Any:
         def attempt() -> Any:
@@ -271,7 +272,7 @@ class Turn:
 
         return self._runner.patiently(attempt)
 
-    def _end(self, work: Callable[..., Any], *args: Any, **options: Any) -> None:
+    def _end(self, work: Callable[..., Any], *args: Any, **options: Any) -> NoReturn:
         def last(tx: Tx) -> None:
             if piece := self._held(tx):
                 work(piece, *args, **options)

@@ -86,10 +86,11 @@ class Config(Settings):
     """Partitions, replication, TLS and SASL."""
     connections: dict[str, str] = Field(default={}, repr=False)
     """Database URLs by name."""
-    profiles: dict[Name, Profile] = {}
+    profiles: dict[Name, Profile] = Field(default={})
     """The steps of the project."""
 
     _root: Path = PrivateAttr(default_factory=Path.cwd)
+    _home: Path | None = PrivateAttr(default=None)
 
     @property
     def root(self) -> Path:
@@ -98,11 +99,12 @@ class Config(Settings):
 
     @property
     def home(self) -> Path:
-        return self._root / ".tokenbus"
+        """The folder of the embedded stores and of scratch files."""
+        return self._home or self._root / ".tokenbus"
 
-    def at(self, root: Path) -> Self:
+    def at(self, root: Path, home: Path | None = None) -> Self:
         copy = self.model_copy()
-        copy._root = root.absolute()
+        copy._root, copy._home = root.absolute(), home and home.absolute()
         return copy
 
     def _url(self, value: str, setting: str) -> str:
@@ -116,15 +118,15 @@ class Config(Settings):
 
     @property
     def bus_url(self) -> str:
-        return self._url(self.bus or "sqlite:///.tokenbus/bus.db", "bus")
+        return self._url(self.bus, "bus") if self.bus else f"sqlite:///{self.home}/bus.db"
 
     @property
     def ledger_url(self) -> str:
-        return self._url(self.ledger or "sqlite:///.tokenbus/ledger.db", "ledger")
+        return self._url(self.ledger, "ledger") if self.ledger else f"sqlite:///{self.home}/ledger.db"
 
     @property
     def payloads_url(self) -> str:
-        place = expand(self.payloads or ".tokenbus/payloads", "payloads")
+        place = expand(self.payloads, "payloads") if self.payloads else f"{self.home}/payloads"
         return place if "://" in place else str(self.root / Path(place).expanduser())
 
     @cached_property

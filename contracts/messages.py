@@ -109,6 +109,8 @@ class Message(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 def key_bytes(key: str | bytes) -> bytes:
+    if not isinstance(key, str | bytes):
+        raise DataError(f"a key must be text or bytes, not {type(key).__name__}")
     data = key if isinstance(key, bytes) else key.encode(errors="surrogateescape")
     if len(data) > limits.KEY_BYTES:
         raise DataError(f"the key takes {len(data):,} bytes, and the limit is {limits.KEY_BYTES:,}")

@@ -90,10 +90,12 @@ class Status(Report):
     runs: list[RunStatus]
     groups: list[GroupStatus]
     warnings: list[str] = []
+    outage: str | None = None
+    """Why the report is not whole."""
 
     @property
     def ok(self) -> bool:
-        return not any(group.failed for group in self.groups)
+        return not self.outage and not any(group.failed for group in self.groups)
 
 
 class Replay(Report):

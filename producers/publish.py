@@ -53,7 +53,7 @@ def new_run_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(4)}"
 
 
-def _source(data: Any, encoding: str) -> AbstractContextManager[BinaryIO]:
+def opened(data: Any, encoding: str) -> AbstractContextManager[BinaryIO]:
     if isinstance(data, os.PathLike):
         try:
             return open(data, "rb")
@@ -79,7 +79,7 @@ def _as_bytes(data: Any, encoding: str) -> bytes:
         raise DataError(f"the data does not fit the profile's encoding: {error}") from None
 
 
-def _headers(given: Mapping[str, str | bytes]) -> list[tuple[str, bytes]]:
+def header_list(given: Mapping[str, str | bytes]) -> list[tuple[str, bytes]]:
     if taken := messages.OWN_HEADERS.intersection(given):
         raise UsageError(f'Tokenbus sets the header "{min(taken)}" itself')
     if not all(isinstance(value, str | bytes) for value in given.values()):
@@ -93,7 +93,7 @@ def _headers(given: Mapping[str, str | bytes]) -> list[tuple[str, bytes]]:
 
 
 def traced(headers: Mapping[str, str | bytes] | None) -> Mapping[str, str | bytes]:
-    """Call this in the caller's own thread, where its span is current."""
+    """The headers, with the caller's span if there is one."""
     parent = tracing.current()
     return {"traceparent": parent, **(headers or {})} if parent else headers or {}
 
@@ -122,10 +122,8 @@ class Publisher:
             raise UsageError("publish takes tokens or lines, not both")
         if what.id is not None and not (0 < len(what.id) <= limits.ID_CHARACTERS and what.id.isprintable()):
             raise UsageError(f"an id takes 1 to {limits.ID_CHARACTERS} printable characters")
-        if not isinstance(what.key, str | bytes | None):
-            raise UsageError(f"a key must be text or bytes, not {type(what.key).__name__}")
         key = None if what.key is None else messages.key_bytes(what.key)
-        headers = _headers(what.headers)
+        headers = header_list(what.headers)
         if isinstance(what.data, BaseModel | Mapping | list) and "content-type" not in what.headers:
             headers.append(("content-type", b"application/json"))
         target = Target.of(step) if step else Target(what.topic, backup_days=self._config.history_days)
@@ -184,7 +182,7 @@ class Publisher:
         )
 
     def _filled(self, fanout: FanOut, what: Publication, encoding: str, holder: str) -> FanOut:
-        with _source(what.data, encoding) as source:
+        with opened(what.data, encoding) as source:
             if what.lines:
                 name = str(what.data) if isinstance(what.data, os.PathLike) else "the input"
                 lines = spool.write(self._stores, holder, read_lines(source, encoding, name))
@@ -212,7 +210,7 @@ class Publisher:
         if not isinstance(tokens, os.PathLike) and not hasattr(tokens, "read"):
             return spool.tokens(self._stores, holder, tokens, "tokens")
         name = str(tokens) if isinstance(tokens, os.PathLike) else "the token file"
-        with _source(tokens, encoding) as source:
+        with opened(tokens, encoding) as source:
             trimmed = (
                 line.decode().strip() for block in read_lines(source, encoding, name) for line in block
             )

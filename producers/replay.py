@@ -11,10 +11,11 @@ from tokenbus.backends.ledger import Tx, cursors, replays
 from tokenbus.backends.ledger.slices import Place
 from tokenbus.backends.stores import Stores
 from tokenbus.contracts import messages
+from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import OutageError, TokenbusError, UsageError
 from tokenbus.contracts.fanout import FanOut, Target, derive_id
 from tokenbus.contracts.messages import Message
-from tokenbus.contracts.profile import Step
+from tokenbus.contracts.profile import TOPIC, Step
 from tokenbus.contracts.status import Replay
 from tokenbus.producers.publish import new_run_id
 
@@ -44,6 +45,17 @@ class Span:
     end: Point = None
     run: str | None = None
     key: bytes | None = None
+
+    @classmethod
+    def of(
+        cls, config: Config, topic: str, start: Point, end: Point, run: str | None, key: str | bytes | None
+    ) -> "Span":
+        step = config.step_on(topic)
+        if not step and not re.fullmatch(TOPIC, topic):
+            raise UsageError(f'there is no topic "{topic[:300]}"')
+        return cls(
+            step.topic if step else topic, start, end, run, None if key is None else messages.key_bytes(key)
+        )
 
     async def ranges(self, stores: Stores, *, whole: bool) -> dict[int, Bounds]:
         """With `whole`, a start among deleted records is refused."""

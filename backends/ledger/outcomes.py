@@ -16,6 +16,8 @@ from tokenbus.contracts.profile import Step
 from tokenbus.contracts.text import printable, shorten
 
 _LONGEST_WAIT = 86_400
+Told = dict[str, Any]
+"""What the log says of a failure."""
 
 
 @dataclass
@@ -61,7 +63,7 @@ def wait(piece: Slice, plan: bytes, fanout_id: str) -> None:
     _set_aside(piece, in_place=False, state="waiting")
 
 
-def fail(piece: Slice, config: Config, step: Step, failed: Failed) -> None:
+def fail(piece: Slice, config: Config, step: Step, failed: Failed) -> Told | None:
     """Record a failed attempt of the slice's first job, and end the claim."""
     tx, first, place = piece.tx, piece.messages[0], piece.place
     source = fanouts.get(tx, first.fanout)
@@ -70,7 +72,7 @@ def fail(piece: Slice, config: Config, step: Step, failed: Failed) -> None:
     if given_up or first.offset in claims.doomed(piece):
         piece.pass_over(lambda message: message is first)
         piece.release()
-        return
+        return None
 
     _describe(piece)
     job, error = piece.job, _safe(config, failed.error, limits.ERROR_CHARACTERS)
@@ -91,12 +93,15 @@ def fail(piece: Slice, config: Config, step: Step, failed: Failed) -> None:
     tx.insert("failures", entry, conflict="ON CONFLICT DO NOTHING")
     slices.tick(tx, place.grp, failed=1)
 
+    told = {name: entry[name] for name in ("run", "job", "attempt", "error", "traceback")}
+    told |= {"profile": step.name, "counter": first.counter or None}
+
     in_place = bool(step.batch) or first.kind == Kind.LOSS
     if first.problem is None and job["spent"] <= step.retries:
         due = tx.now + min(step.retry_delay * 2 ** min(job["spent"] - 1, 60), _LONGEST_WAIT)
         resume_route(tx, job["waits_for"], due)
         _set_aside(piece, in_place=in_place, state="ready", due=due)
-        return
+        return told | {"state": "retrying"}
 
     if step.alert and not (source and source.role == "alert"):
         fanouts.start(tx, _alert(piece, Target.of(config.step(step.alert)), step, source, error))
@@ -108,8 +113,9 @@ def fail(piece: Slice, config: Config, step: Step, failed: Failed) -> None:
     goes_on = step.on_failure == "continue" and not job["fails"] and first.kind != Kind.LOSS
     if goes_on or first.kind == Kind.UNREADABLE:
         _bury(piece)
-    else:
-        _set_aside(piece, in_place=in_place, state="failed")
+        return told | {"state": "dead"}
+    _set_aside(piece, in_place=in_place, state="failed")
+    return told | {"state": "held"}
 
 
 def _bury(piece: Slice) -> None:

@@ -104,7 +104,7 @@ def at_rest(
     }
 
 
-def _profile(tx: Tx, config: Config, group: str) -> str:
+def profile_of(tx: Tx, config: Config, group: str) -> str:
     if step := next((step for step in config.steps.values() if step.topic == group), None):
         return step.name
     named = "SELECT profile FROM subscriptions WHERE grp = :grp"
@@ -120,7 +120,7 @@ def _job(tx: Tx, config: Config, row: Any) -> dict[str, Any] | None:
     place = Place.of(row)
     return {
         "id": place.job_id(message),
-        "profile": _profile(tx, config, row.grp),
+        "profile": profile_of(tx, config, row.grp),
         "run": place.run_id(message),
         "topic": row.topic,
         "partition": row.part,
@@ -245,7 +245,7 @@ def group_status(
     serving = tx.column(f"SELECT groups FROM workers WHERE id IN ({workers.ALIVE})")
     return GroupStatus(
         name=group,
-        profile=_profile(tx, config, group),
+        profile=profile_of(tx, config, group),
         in_project=step is not None,
         topics=topics,
         lag=lag,

@@ -52,3 +52,7 @@ def lapsed(tx: Tx, groups: list[str]) -> Sequence[Any]:
 
 def take_over(tx: Tx, epoch: int) -> int:
     return claims.take_back(tx, "epoch = :epoch", epoch=epoch)
+
+
+def any_alive(tx: Tx) -> bool:
+    return bool(tx.value(f"{ALIVE} LIMIT 1"))

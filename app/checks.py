@@ -1,0 +1,57 @@
+"""`check`: everything that a worker would need, tried once."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from tokenbus import operations
+from tokenbus.backends.stores import Stores
+from tokenbus.consumers.supervisor import Staff, Worker
+from tokenbus.contracts.errors import TokenbusError, UsageError
+
+
+async def check(stores: Stores, staff: Callable[..., Staff], *, offline: bool) -> list[str]:
+    config = stores.config
+    steps = list(config.steps.values())
+    imports = {name: profile for name, profile in config.profiles.items() if profile.mongo_import}
+
+    async def handlers() -> list[str]:
+        if steps:
+            async with Worker(stores, steps, 1, None, staff).prepared(patient=True, eager=False):
+                pass
+        return [f"the project file and its {len(config.profiles)} profiles: ok"]
+
+    async def bus_and_ledger() -> list[str]:
+        await stores.connect()
+        warnings = (await operations.status(stores)).warnings
+        return ["the bus and the ledger: ok", *(f"warning: {each}" for each in warnings)]
+
+    async def payloads() -> list[str]:
+        await asyncio.to_thread(stores.payloads.check)
+        return ["the payload store: ok"]
+
+    async def database(name: str) -> list[str]:
+        await asyncio.to_thread(stores.database(name).ping)
+        return [f'the connection "{name}": ok']
+
+    async def collection(name: str) -> list[str]:
+        from tokenbus.consumers.mongo_import import source
+
+        await asyncio.to_thread(source.check, config, config.steps[name])
+        return [f'MongoDB for the import "{name}": ok']
+
+    trials: list[Awaitable[list[str]]] = [handlers()]
+    if not offline:
+        used = dict.fromkeys(step.transaction for step in steps if step.transaction)
+        trials += [bus_and_ledger(), payloads(), *map(database, used), *map(collection, imports)]
+    found, errors = [], []
+    for result in await asyncio.gather(*trials, return_exceptions=True):
+        if isinstance(result, TokenbusError):
+            errors.append(result)
+        elif isinstance(result, BaseException):
+            raise result
+        else:
+            found += result
+    if errors:
+        kind = UsageError if any(isinstance(error, UsageError) for error in errors) else TokenbusError
+        raise kind(config.redact("\n".join(dict.fromkeys(map(str, errors)))))
+    return found

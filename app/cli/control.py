@@ -1,0 +1,72 @@
+"""The commands that show what is stuck, and free it."""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tokenbus.cli import output, report
+from tokenbus.cli.options import Json, given, open_project
+from tokenbus.cli.report import counted
+from tokenbus.contracts.errors import TokenbusError
+
+if TYPE_CHECKING:
+    from tokenbus.project import Project
+
+Run = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id.")]
+Profile = Annotated[str | None, typer.Option(metavar="P", help="The jobs of this profile.")]
+Key = Annotated[str | None, typer.Option(metavar="K", help="With --profile: only those of this key.")]
+Job = Annotated[str | None, typer.Option(metavar="ID", help="Only this job.")]
+
+
+def status(run: Run = None, as_json: Json = False) -> None:
+    """Show runs, failures and each group's lag.
+
+    Example: tokenbus status --json
+    """
+    found = open_project().status(run)
+    if as_json:
+        print(json.dumps(found.model_dump(mode="json"), indent=2))
+    else:
+        output.result(report.run(found) if run else report.overview(found))
+    if not run and found.outage:
+        raise TokenbusError(f"{found.outage}; the lag leaves out what is unread there")
+
+
+def who_works(project: "Project") -> str:
+    """The end of a message about work that can now run."""
+    from tokenbus.backends.ledger import workers
+
+    with project.stores.ledger.read() as tx:
+        return (
+            "" if workers.any_alive(tx) else f"; no worker is running, so: {given.command('work', '--drain')}"
+        )
+
+
+def retry(run: Run = None, profile: Profile = None, key: Key = None, job: Job = None) -> None:
+    """Let failed jobs run again.
+
+    Example: tokenbus retry --profile load --key A-1
+    """
+    project = open_project()
+    count = project.retry(run, profile=profile, key=key, job=job)
+    output.result(f"{counted(count, 'job')} will run again{who_works(project) if count else ''}")
+
+
+def skip(run: Run = None, profile: Profile = None, key: Key = None, job: Job = None) -> None:
+    """Pass over failed jobs.
+
+    Example: tokenbus skip 20270131-090000-5f3a9c1e
+    """
+    project = open_project()
+    count = project.skip(run, profile=profile, key=key, job=job)
+    output.result(f"{counted(count, 'job')} skipped{who_works(project) if count else ''}")
+
+
+def cancel(run: Run = None, profile: Profile = None, key: Key = None) -> None:
+    """Drop what has not run.
+
+    Example: tokenbus cancel 20270131-090000-5f3a9c1e
+    """
+    count = open_project().cancel(run, profile=profile, key=key)
+    output.result(f"{counted(count, 'call')} dropped" + ", and what the profile had not yet read" * (not run))

@@ -1,0 +1,61 @@
+"""Options that several commands share, and the project that they name."""
+
+import gc
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Annotated
+
+import typer
+
+from tokenbus.contracts.errors import UsageError
+
+if TYPE_CHECKING:
+    from tokenbus.project import Project
+
+File = Annotated[str | None, typer.Argument(metavar="[FILE]", help="The payload; - is standard input.")]
+Vars = Annotated[list[str] | None, typer.Option("--var", metavar="K=V", help="A variable; may be repeated.")]
+Processes = Annotated[int | None, typer.Option(metavar="N", help="Runner processes. [one for each core]")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@dataclass
+class Given:
+    file: Path | None = None
+    project: "Project | None" = None
+    """The one in use, whose passwords no output may show."""
+
+    def command(self, *words: str) -> str:
+        """A command line for the user to copy."""
+        return shlex.join(["tokenbus", *(["-c", str(self.file)] if self.file else []), *words])
+
+
+given = Given()
+
+
+def open_project() -> "Project":
+    gc.disable()  # imports make no garbage, and collecting it would add a fifth to the start-up
+    from tokenbus.project import Project
+
+    given.project = Project(given.file or "tokenbus.toml")
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
+    gc.enable()
+    return given.project
+
+
+def pairs(texts: list[str] | None, flag: str = "--var") -> dict[str, str]:
+    found = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not name or not equals:
+            raise UsageError(f'{flag} takes NAME=VALUE, not "{text}"')
+        if name in found:
+            raise UsageError(f'{flag} names "{name}" twice')
+        found[name] = value
+    return found
+
+
+def source(file: str | None) -> Path | IO[bytes] | None:
+    return None if file is None else sys.stdin.buffer if file == "-" else Path(file)

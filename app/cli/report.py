@@ -1,0 +1,108 @@
+"""Reports as text."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from textwrap import indent
+from typing import TYPE_CHECKING
+
+from tokenbus.cli.options import given
+from tokenbus.contracts.text import printable, shorten
+
+if TYPE_CHECKING:
+    from tokenbus.contracts.status import Failure, GroupStatus, JobStatus, RunStatus, Status
+
+_FATES = {"held": "holds its key", "dead": "is a dead letter", "retrying": "will be retried"}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def steps(status: "RunStatus") -> str:
+    return ", ".join(
+        f"{step.name} {step.done:,}/{step.total:,}" + f" ({step.skipped:,} skipped)" * bool(step.skipped)
+        for step in status.steps
+    )
+
+
+def _job(job: "JobStatus") -> str:
+    parts = [f'profile "{job.profile}"']
+    if job.counter and job.total and job.total > 1:
+        parts.append(f"call {job.counter:,} of {job.total:,}")
+    elif not job.counter:
+        parts.append(f"{job.topic} {job.partition}:{job.offset}")
+    if job.token is not None:
+        parts.append(f"token {shorten(json.dumps(job.token, ensure_ascii=False), 120)}")
+    elif job.key is not None:
+        parts.append(f'key "{shorten(one_line(job.key), 120)}"')
+    return ", ".join(parts)
+
+
+def failure(failed: "Failure", *, traceback: bool) -> str:
+    lines = [f"{_job(failed)}: {failed.error}"]
+    if traceback and failed.traceback:
+        lines.append(failed.traceback.rstrip())
+    behind = f", with {counted(failed.behind, 'job')} behind it" if failed.behind else ""
+    lines.append(f"It {_FATES[failed.state]} after {counted(failed.attempt, 'attempt')}{behind}.")
+    if failed.state != "retrying":
+        lines.append(f"Run it again (or skip, or cancel): {given.command(*shlex.split(failed.command)[1:])}")
+    return indent("\n".join(lines), "  ").lstrip()
+
+
+def headline(status: "RunStatus") -> str:
+    took = (
+        f" in {duration((status.ended - status.started).total_seconds())}"
+        if status.ended and status.started
+        else ""
+    )
+    return f"run {status.id} is {status.state}{took}" + f": {steps(status)}" * bool(status.steps)
+
+
+def run(status: "RunStatus") -> str:
+    lines = [headline(status), *(each["text"] for each in status.summaries if each.get("text"))]
+    lines += [f"warning: {each}" for each in status.warnings]
+    return "\n".join(lines + [failure(each, traceback=True) for each in status.failures])
+
+
+def _group(group: "GroupStatus") -> list[str]:
+    lines = [f"running for {duration(job.age)}: {_job(job)}" for job in group.running]
+    lines += [failure(each, traceback=False) for each in group.failures]
+    if (more := group.failed - len(group.failures)) > 0:
+        lines.append(f'profile "{group.profile}": {counted(more, "more failed job")}')
+    if group.replaying:
+        lines.append(f'profile "{group.profile}": its newer work waits for the replay {group.replaying}')
+    return lines
+
+
+def overview(status: "Status") -> str:
+    runs = [
+        (each.id, each.state, f"{each.started:%Y-%m-%d %H:%M:%S}" if each.started else "", steps(each))
+        for each in status.runs
+    ]
+    groups = [
+        (each.profile, f"{each.lag:,}", f"{len(each.running)}", f"{each.failed:,}", f"{each.workers}")
+        for each in status.groups
+    ]
+    parts = [
+        _table([("RUN", "STATE", "STARTED (UTC)", "DONE"), *runs]) if runs else "No runs yet.",
+        _table([("PROFILE", "LAG", "RUNNING", "FAILED", "WORKERS"), *groups]),
+        "\n".join(line for group in status.groups for line in _group(group)),
+        "\n".join(f"warning: {each}" for each in status.warnings),
+    ]
+    return "\n\n".join(filter(None, parts))

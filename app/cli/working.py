@@ -1,0 +1,131 @@
+"""The commands that run jobs."""
+
+import logging
+import signal
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tokenbus.cli import output, report
+from tokenbus.cli.options import File, Processes, Vars, given, open_project, pairs, source
+from tokenbus.cli.output import log
+
+if TYPE_CHECKING:
+    from tokenbus.contracts.status import RunStatus
+    from tokenbus.producers.publish import Data
+    from tokenbus.project import Project
+
+
+class _Signals:
+    """The first lets the jobs in flight finish; the second stops at once."""
+
+    def __init__(self, project: "Project", *, gentle: bool) -> None:
+        self._project, self.gentle, self.heard = project, gentle, 0
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._hear)
+
+    def _hear(self, number: int, _: object) -> None:
+        again, self.heard = self.heard, number
+        if again or not self.gentle or not self._project.stop():
+            raise KeyboardInterrupt
+        log.info("stopping when the jobs in flight have finished; a second signal stops at once")
+
+
+def follow(
+    project: "Project",
+    profile: str,
+    data: "Data" = None,
+    *,
+    vars: Mapping[str, Any] | None = None,
+    id: str | None = None,
+    processes: int | None = None,
+    print_id: bool = True,
+    resume: str | None = None,
+) -> "RunStatus":
+    """Run with progress and a closing report, and exit unless the run is done.
+
+    `resume` tells how to go on, in place of the commands for a project file.
+    """
+    from tokenbus.cli.progress import Progress
+
+    given.project = project
+    signals = _Signals(project, gentle=False)
+    log.addFilter(lambda record: record.levelno < logging.ERROR or not hasattr(record, "facts"))
+
+    def published(run: str) -> None:
+        signals.gentle = True
+        if print_id:
+            output.result(run)
+
+    progress, status = Progress(project, published), None
+    with suppress(KeyboardInterrupt), progress:
+        status = project.run(profile, data, vars=vars, id=id, processes=processes, observer=progress)
+    if status is None or status.state == "running":
+        if progress.run:
+            again = resume or given.command("run", profile, "--id", progress.run)
+            log.info("stopped, and nothing is lost; go on with: %s", again)
+        raise typer.Exit(128 + signals.heard if signals.heard else 1)
+    for warning in status.warnings:
+        log.warning("%s", warning)
+    for summary in status.summaries:
+        if summary.get("text"):
+            output.result(summary["text"])
+    for failed in status.failures:
+        log.error("%s", failed.error if resume else report.failure(failed, traceback=True))
+    if not resume:
+        log.info("%s", report.headline(status))
+    if not status.ok:
+        raise typer.Exit(1)
+    return status
+
+
+def run(
+    profile: Annotated[str, typer.Argument(metavar="PROFILE", help="The first profile.")],
+    file: File = None,
+    var: Vars = None,
+    id: Annotated[str | None, typer.Option("--id", metavar="ID", help="The same id joins that run.")] = None,
+    processes: Processes = None,
+) -> None:
+    """Publish to a profile, and work until the run ends.
+
+    Example: tokenbus run split orders.csv.gz --var day=2027-01-31
+    """
+    variables = pairs(var)
+    follow(open_project(), profile, source(file), vars=variables, id=id, processes=processes)
+
+
+def work(
+    profiles: Annotated[
+        list[str] | None, typer.Argument(metavar="[PROFILE]...", help="Default: all.")
+    ] = None,
+    processes: Processes = None,
+    drain: Annotated[bool, typer.Option("--drain", help="Stop when nothing more can run.")] = False,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="[HOST:]PORT", help="Serve /metrics and /health.")
+    ] = None,
+) -> None:
+    """Run consumer groups.
+
+    Example: tokenbus work load audit --processes 4 --metrics 9464
+    """
+    project = open_project()
+    output.Lines.timed = True
+    signals, status = _Signals(project, gentle=True), None
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        observer = None
+        if metrics:
+            from tokenbus.metrics import serving
+
+            observer = stack.enter_context(serving(project, metrics))
+        status = project.work(*profiles or (), processes=processes, drain=drain, observer=observer)
+    if signals.heard or status is None:
+        log.info("stopped, and nothing is lost; go on with: %s", given.command("work", *profiles or ()))
+        raise typer.Exit(128 + signals.heard if drain or status is None else 0)
+    output.Lines.timed = False
+    for group in status.groups:
+        for failed in group.failures:
+            log.error("%s", report.failure(failed, traceback=False))
+    if not status.ok:
+        raise typer.Exit(1)

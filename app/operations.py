@@ -1,0 +1,115 @@
+"""`status`, `retry`, `skip` and `cancel`: from what a user names to the ledger and the bus."""
+
+import asyncio
+from collections.abc import Collection
+from typing import NamedTuple
+
+from tokenbus.backends.bus import Bounds
+from tokenbus.backends.ledger import Tx, control, reports
+from tokenbus.backends.stores import Stores
+from tokenbus.consumers import chores
+from tokenbus.contracts.config import Config
+from tokenbus.contracts.errors import OutageError, UsageError
+from tokenbus.contracts.messages import key_bytes
+from tokenbus.contracts.status import GroupStatus, RunStatus, Status
+
+
+async def run_status(stores: Stores, run: str) -> RunStatus:
+    found = await stores.ledger.reading(reports.run_status, stores.config, run) if run.isprintable() else None
+    if not found:
+        raise UsageError(f'there is no run "{run}"; tokenbus status lists the recent ones')
+    return found
+
+
+async def status(stores: Stores, only: Collection[str] | None = None) -> Status:
+    """With the bus away it still tells what the ledger knows."""
+    config, outage = stores.config, None
+    known = await stores.ledger.reading(reports.groups, config)
+    groups = {group: topics for group, topics in known.items() if only is None or group in only}
+    topics = list({topic for each in groups.values() for topic in each})
+    bounds: dict[str, dict[int, Bounds]] = {}
+    try:
+        bounds = dict(zip(topics, await asyncio.gather(*map(stores.bus.bounds, topics)), strict=True))
+    except OutageError as error:
+        outage = config.redact(str(error))
+
+    def read(tx: Tx) -> Status:
+        found = [reports.group_status(tx, config, group, each, bounds) for group, each in groups.items()]
+        found = [group for group in found if group.in_project or group.lag or group.failed or group.workers]
+        runs = [reports.run_status(tx, config, run) for run in reports.recent_runs(tx)]
+        warnings = [_stranded(group) for group in found if not group.in_project and not group.workers]
+        return Status(runs=list(filter(None, runs)), groups=found, warnings=warnings, outage=outage)
+
+    return await stores.ledger.reading(read)
+
+
+def _stranded(group: GroupStatus) -> str:
+    return (
+        f'the project file has no profile "{group.profile}", for which {group.lag + group.failed:,} messages '
+        f"wait; bring it back, or drop them with: tokenbus cancel --profile {group.profile}"
+    )
+
+
+class Choice(NamedTuple):
+    run: str | None
+    profile: str | None
+    key: str | bytes | None
+    job: str | None = None
+
+
+def _groups(tx: Tx, config: Config, profile: str) -> list[str]:
+    """Also of a profile that has left the project file."""
+    if profile not in config.steps:
+        names = {group: reports.profile_of(tx, config, group) for group in reports.groups(tx, config)}
+        if found := [group for group, name in names.items() if profile in (name, name.partition(".")[0])]:
+            return found
+    return [step.topic for step in config.steps_of([profile])]
+
+
+async def _select(stores: Stores, choice: Choice) -> control.Selection:
+    run, profile, key, job = choice
+    if not (run or profile or job):
+        raise UsageError("name a run, or a profile with --profile" + " beside the key" * (key is not None))
+    if run:
+        await run_status(stores, run)
+    groups = await stores.ledger.reading(_groups, stores.config, profile) if profile else []
+    return control.Selection(run, tuple(groups), None if key is None else key_bytes(key), job)
+
+
+async def retry(stores: Stores, choice: Choice) -> int:
+    single = [step.topic for step in stores.config.steps.values() if step.single_instance]
+    return await stores.ledger.writing(control.retry, await _select(stores, choice), single)
+
+
+async def skip(stores: Stores, choice: Choice) -> int:
+    count = await stores.ledger.writing(control.skip, await _select(stores, choice))
+    await chores.tidy(stores)
+    return count
+
+
+async def cancel(stores: Stores, choice: Choice) -> int:
+    if choice.run and (choice.profile or choice.key is not None):
+        raise UsageError("cancel takes a run or a profile, not both")
+    selection = await _select(stores, choice)
+    if selection.run:
+        count = await stores.ledger.writing(control.cancel_run, selection.run)
+    else:
+        count = await _cancel_groups(stores, selection)
+    await chores.tidy(stores)
+    return count
+
+
+async def _cancel_groups(stores: Stores, selection: control.Selection) -> int:
+    config = stores.config
+    await stores.connect()
+    topics = await stores.ledger.reading(reports.groups, config)
+    ends = {
+        (group, topic): {part: bounds.end for part, bounds in (await stores.bus.bounds(topic)).items()}
+        for group in selection.groups
+        for topic in topics[group]
+        if not group.endswith("._finish")  # an import's closing jobs still run, since they clean up
+    }
+    count = await stores.ledger.writing(control.cancel_groups, selection, ends)
+    if selection.key is None and (gone := [group for group in selection.groups if not config.step_on(group)]):
+        await stores.ledger.writing(control.forget_groups, gone)
+    return count

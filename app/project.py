@@ -1,0 +1,271 @@
+"""The public API: a project, with each command as a method."""
+
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar
+
+from tokenbus import checks, operations, scaffold
+from tokenbus.backends.stores import Stores
+from tokenbus.consumers.crew import Crew
+from tokenbus.consumers.supervisor import Observer, Staff, Worker
+from tokenbus.contracts import limits, project_file
+from tokenbus.contracts.config import Config
+from tokenbus.contracts.errors import UsageError
+from tokenbus.contracts.profile import Step
+from tokenbus.contracts.status import Replay, RunStatus, Status, StoredMessage
+from tokenbus.portal import Command, Portal
+from tokenbus.producers import replay, tail
+from tokenbus.producers.publish import Data, Publication, Publisher, Tokens, traced
+from tokenbus.producers.replay import Point, Span
+
+T = TypeVar("T")
+Key = str | bytes | None
+Source = str | os.PathLike[str] | Config
+
+
+def load(source: Source) -> Config:
+    if isinstance(source, Config):
+        return source
+    path = Path(source) / "tokenbus.toml" if Path(source).is_dir() else Path(source)
+    try:
+        with path.open("rb") as file:
+            data = file.read(limits.PROJECT_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(
+            f"cannot read the project file {path}: {error.strerror}; "
+            "name it with -c FILE, or write one with: tokenbus init"
+        ) from None
+    return project_file.parse(data, str(path)).at(path.parent)
+
+
+class _Session(NamedTuple):
+    portal: Portal
+    stores: Stores
+    publisher: Publisher
+
+
+class Project:
+    """A project file, its folder, or a Config. Each command blocks; in async code, await its `.aio(…)`.
+
+    It connects at first use. Threads may share it, and a forked process gets connections of its own.
+    """
+
+    _staff: Callable[..., Staff] = Crew
+
+    def __init__(self, source: Source = "tokenbus.toml") -> None:
+        self.config = load(source)
+        self._sessions: dict[
+            int, _Session
+        ] = {}  # a parent's stays, since closing it would end its connections
+        self._opening = threading.Lock()
+        self._workers: set[Worker] = set()
+
+    @property
+    def _session(self) -> _Session:
+        if (pid := os.getpid()) not in self._sessions:
+            with self._opening:
+                if pid not in self._sessions:
+                    stores = Stores(self.config)
+                    self._sessions[pid] = _Session(Portal(), stores, Publisher(stores))
+                    atexit.register(self.close)
+        return self._sessions[pid]
+
+    @property
+    def stores(self) -> Stores:
+        """The engine's side of the project. It may change in any release."""
+        return self._session.stores
+
+    def call(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            return self._session.portal.call(work)
+        except UsageError:
+            work.close()
+            raise
+
+    async def acall(self, work: Coroutine[Any, Any, T]) -> T:
+        return await self._session.portal.acall(work)
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        if session := self._sessions.pop(os.getpid(), None):
+            session.portal.call(session.stores.close())
+            session.portal.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    @Command
+    async def publish(
+        self,
+        topic: str,
+        data: Data = None,
+        *,
+        key: Key = None,
+        id: str | None = None,
+        headers: Mapping[str, str | bytes] | None = None,
+        vars: Mapping[str, Any] | None = None,
+        tokens: Tokens | None = None,
+        lines: bool = False,
+    ) -> str:
+        """Publish one event, or one for each token or line. Gives the run's id once the bus has them."""
+        what = Publication(topic, data, key, id, traced(headers), vars or {}, tokens, lines)
+        return await self._session.publisher.publish(what)
+
+    @contextmanager
+    def _worker(
+        self, steps: Sequence[Step], processes: int | None, observer: Observer | None
+    ) -> Iterator[Worker]:
+        worker = Worker(self.stores, steps, processes, observer, self._staff)
+        self._workers.add(worker)
+        try:
+            yield worker
+        finally:
+            self._workers.discard(worker)
+
+    @Command
+    async def run(
+        self,
+        profile: str,
+        data: Data = None,
+        *,
+        vars: Mapping[str, Any] | None = None,
+        id: str | None = None,
+        processes: int | None = None,
+        observer: Observer | None = None,
+    ) -> RunStatus:
+        """Publish to a profile, and work until the run ends or is held. The same `id` joins the same run."""
+        name = self.config.step(profile).owner
+        reached = self.config.reach([name])
+        steps = [step for step in self.config.steps.values() if step.name in reached]
+        what = Publication(name, data, id=id, headers=traced(None), vars=vars or {}, stored=True)
+        with self._worker(steps, processes, observer) as worker:
+            async with worker.prepared(patient=False, eager=any(step.mongo_import for step in steps)):
+                run = await self._session.publisher.publish(what, deliver=False)
+                worker.observer.published(run)
+                await worker.work(lambda: worker.has_stopped(run))
+        return await operations.run_status(self.stores, run)
+
+    @Command
+    async def work(
+        self,
+        *profiles: str,
+        processes: int | None = None,
+        drain: bool = False,
+        observer: Observer | None = None,
+    ) -> Status:
+        """Run the consumer groups of these profiles, or of all: until `stop`, or with `drain` until idle."""
+        steps = self.config.steps_of(profiles)
+        with self._worker(steps, processes, observer) as worker:
+            async with worker.prepared(patient=not drain, eager=not drain):
+                await worker.work(worker.is_drained if drain else None)
+        if worker.ended_in:
+            return Status(runs=[], groups=[], outage=worker.ended_in)
+        return await operations.status(self.stores, {step.topic for step in steps})
+
+    def stop(self) -> bool:
+        """Let the jobs in flight finish, and end `run` and `work`. For any thread, or a signal handler.
+
+        False if neither is at work.
+        """
+        workers = list(self._workers)
+        for worker in workers:
+            self._session.portal.loop.call_soon_threadsafe(worker.stop)
+        return bool(workers)
+
+    @Command
+    async def status(self, run: str | None = None) -> Any:
+        """A RunStatus for one run; else a Status, with the recent runs and each group."""
+        return await (operations.run_status(self.stores, run) if run else operations.status(self.stores))
+
+    @Command
+    async def retry(
+        self, run: str | None = None, *, profile: str | None = None, key: Key = None, job: str | None = None
+    ) -> int:
+        """Let failed jobs run again. Gives their number."""
+        return await operations.retry(self.stores, operations.Choice(run, profile, key, job))
+
+    @Command
+    async def skip(
+        self, run: str | None = None, *, profile: str | None = None, key: Key = None, job: str | None = None
+    ) -> int:
+        """Pass over failed jobs. Gives their number."""
+        return await operations.skip(self.stores, operations.Choice(run, profile, key, job))
+
+    @Command
+    async def cancel(self, run: str | None = None, *, profile: str | None = None, key: Key = None) -> int:
+        """Drop what has not run. Jobs in flight finish. Gives the number of calls known to be dropped."""
+        return await operations.cancel(self.stores, operations.Choice(run, profile, key))
+
+    @Command
+    async def replay(
+        self,
+        topic: str,
+        profile: str,
+        *,
+        start: Point = None,
+        end: Point = None,
+        run: str | None = None,
+        key: Key = None,
+        routes: bool = True,
+        dry_run: bool = False,
+    ) -> Replay:
+        """Queue stored messages again, as a new run of one profile."""
+        span = Span.of(self.config, topic, start, end, run, key)
+        step = self.config.step(profile)
+        return await replay.replay(self.stores, span, step, routes=routes, dry_run=dry_run)
+
+    @Command
+    async def tail(
+        self,
+        topic: str,
+        *,
+        start: Point = None,
+        end: Point = None,
+        run: str | None = None,
+        key: Key = None,
+        limit: int = 20,
+        follow: Callable[[StoredMessage], None] | None = None,
+    ) -> list[StoredMessage]:
+        """A topic's last messages; from a `start`, its first. `follow` gets these and then each new one."""
+        return await tail.tail(self.stores, Span.of(self.config, topic, start, end, run, key), limit, follow)
+
+    @Command
+    async def check(self, *, offline: bool = False) -> list[str]:
+        """Load the handlers and reach each server. Gives what it found, or raises all that is wrong."""
+        return await checks.check(self.stores, self._staff, offline=offline)
+
+    def ui(self, host: str = "127.0.0.1", port: int = 8765) -> None:
+        """Print the web page's link, and serve it until Ctrl-C."""
+        from tokenbus import ui
+
+        ui.serve(self, host, port)
+
+    def asyncapi(self) -> dict[str, Any]:
+        """The project as an AsyncAPI 3 document."""
+        from tokenbus import asyncapi
+
+        return asyncapi.document(self.config)
+
+    @staticmethod
+    def schema() -> dict[str, Any]:
+        """The project file's JSON Schema."""
+        return {"$schema": "https://json-schema.org/draft/2020-12/schema", **Config.model_json_schema()}
+
+    @staticmethod
+    def init(folder: str | os.PathLike[str] = ".") -> str:
+        """Write a small project, and give the command that runs it."""
+        return scaffold.init(Path(folder))
