@@ -38,7 +38,7 @@ def document(config: Config) -> dict[str, Any]:
             operate(step, "send", topic, why)
     return {
         "asyncapi": "3.0.0",
-        "info": {"title": config.prefix.removesuffix(".") or config.root.name or "Tokenbus", "version": "1"},
+        "info": {"title": config.title, "version": "1"},
         "defaultContentType": "application/json",
         **({"servers": servers} if servers else {}),
         "channels": channels,
@@ -80,7 +80,9 @@ def _messages() -> dict[str, Any]:
             "ce_sequence": "The counter, in twelve digits.",
             "traceparent": "The W3C trace context, when the sender was traced.",
         }
-        properties = {name: {"type": "string", "description": text} for name, text in texts.items()}
+        properties: dict[str, Any] = {
+            name: {"type": "string", "description": text} for name, text in texts.items()
+        }
         properties["ce_specversion"] = {"type": "string", "const": "1.0"}
         properties["ce_type"] = {"type": "string", "examples": [kind.decode()]}
         return {"type": "object", "properties": properties, "required": required}

@@ -20,7 +20,7 @@ from tokenbus.contracts.profile import Step
 from tokenbus.contracts.status import Replay, RunStatus, Status, StoredMessage
 from tokenbus.portal import Command, Portal
 from tokenbus.producers import replay, tail
-from tokenbus.producers.publish import Data, Publication, Publisher, Tokens, traced
+from tokenbus.producers.publish import Data, Publication, Publisher, Tokens
 from tokenbus.producers.replay import Point, Span
 
 T = TypeVar("T")
@@ -122,7 +122,7 @@ class Project:
         lines: bool = False,
     ) -> str:
         """Publish one event, or one for each token or line. Gives the run's id once the bus has them."""
-        what = Publication(topic, data, key, id, traced(headers), vars or {}, tokens, lines)
+        what = Publication(topic, data, key, id, headers or {}, vars or {}, tokens, lines)
         return await self._session.publisher.publish(what)
 
     @contextmanager
@@ -151,7 +151,7 @@ class Project:
         name = self.config.step(profile).owner
         reached = self.config.reach([name])
         steps = [step for step in self.config.steps.values() if step.name in reached]
-        what = Publication(name, data, id=id, headers=traced(None), vars=vars or {}, stored=True)
+        what = Publication(name, data, id=id, vars=vars or {}, stored=True)
         with self._worker(steps, processes, observer) as worker:
             async with worker.prepared(patient=False, eager=any(step.mongo_import for step in steps)):
                 run = await self._session.publisher.publish(what, deliver=False)

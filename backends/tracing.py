@@ -1,14 +1,120 @@
-"""OpenTelemetry spans, which follow the `traceparent` header."""
+"""OpenTelemetry spans, which follow the `traceparent` header.
 
-from collections.abc import Callable
-from typing import Any
+Until the user's own code has imported OpenTelemetry and set a tracer provider, nothing here
+imports it or comes between a job and its handler.
+"""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from tokenbus.contracts.config import Config
+from tokenbus.contracts.profile import Step
+
+if TYPE_CHECKING:
+    from opentelemetry.context import Context
+    from opentelemetry.trace import Span, Tracer
+
+Handler = Callable[[Any], Any]
+_LINKS = 128
 
 
-def current() -> str | None:
-    """The traceparent to publish with, when the caller is inside a span."""
-    return None
+def _tracer() -> "Tracer | None":
+    if "opentelemetry.trace" not in sys.modules:
+        return None
+    from opentelemetry import trace
+
+    provider = trace.get_tracer_provider()
+    idle = isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider)
+    return None if idle else provider.get_tracer("tokenbus")
 
 
-def job_span(profile: str, handler: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """The handler, wrapped in a span for each job when an SDK is set up."""
-    return handler
+def _current() -> str | None:
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    carrier: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(carrier)
+    return carrier.get("traceparent")
+
+
+def _parent(traceparent: str) -> "Context":
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    return TraceContextTextMapPropagator().extract({"traceparent": traceparent})
+
+
+def _attributes(operation: str, topic: str) -> dict[str, Any]:
+    return {
+        "messaging.system": "tokenbus",
+        "messaging.operation.name": operation,
+        "messaging.destination.name": topic,
+    }
+
+
+@contextmanager
+def _span(tracer: "Tracer", config: Config, name: str, **options: Any) -> Iterator["Span"]:
+    """The SDK would record an error's text as it is, passwords included."""
+    from opentelemetry.trace import StatusCode
+
+    with tracer.start_as_current_span(
+        name, record_exception=False, set_status_on_exception=False, **options
+    ) as span:
+        try:
+            yield span
+        except BaseException as error:
+            kind, message = type(error).__name__, config.redact(str(error))
+            shown = config.redact("".join(traceback.format_exception(error)))
+            facts = {"exception.type": kind, "exception.message": message, "exception.stacktrace": shown}
+            span.add_event("exception", facts)
+            span.set_status(StatusCode.ERROR, f"{kind}: {message}")
+            raise
+
+
+@contextmanager
+def publish_span(config: Config, topic: str) -> Iterator[str | None]:
+    """A span around a publish, below the caller's. Gives the traceparent to send."""
+    if not (tracer := _tracer()):
+        yield None
+        return
+    from opentelemetry.trace import SpanKind
+
+    attributes = _attributes("publish", topic)
+    with _span(tracer, config, f"publish {topic}", kind=SpanKind.PRODUCER, attributes=attributes):
+        yield _current()
+
+
+def job_span(config: Config, step: Step, handler: Handler) -> Handler:
+    """The handler, wrapped in a span for each job or batch when an SDK is set up."""
+    if not (tracer := _tracer()):
+        return handler
+    from opentelemetry.trace import Link, SpanKind, get_current_span
+
+    def traced(given: Any) -> None:
+        jobs = list(given) if step.batch else [given]
+        first = jobs[0]
+        attributes = _attributes("process", first.topic) | {"messaging.consumer.group.name": step.topic}
+        if step.batch:
+            attributes["messaging.batch.message_count"] = len(jobs)
+        else:
+            attributes["messaging.message.id"] = first.message_id
+            attributes |= {f"tokenbus.{name}": getattr(first, name) for name in ("run", "counter", "attempt")}
+        # A span has one parent, so a batch from several traces links to them instead.
+        parents = list(dict.fromkeys(job.headers.get("traceparent", "") for job in jobs))
+        others = (get_current_span(_parent(each)).get_span_context() for each in parents[:_LINKS])
+        with _span(
+            tracer,
+            config,
+            f"process {step.name}",
+            context=_parent("" if parents[1:] else parents[0]),
+            links=[Link(each) for each in others if each.is_valid] if parents[1:] else None,
+            kind=SpanKind.CONSUMER,
+            attributes=attributes,
+        ):
+            own = _current()
+            for job in jobs if step.routes else ():
+                job.step.origin.traceparent = own
+            handler(given)
+
+    return traced

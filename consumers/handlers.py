@@ -10,7 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tokenbus.backends import tracing
 from tokenbus.backends.ledger.outcomes import Failed
 from tokenbus.contracts.errors import TokenbusError, UsageError
 from tokenbus.contracts.profile import Step
@@ -49,7 +48,7 @@ class Handlers:
 
     def get(self, step: Step) -> Handler:
         if step.name not in self._loaded:
-            self._loaded[step.name] = tracing.job_span(step.name, self._plain(self._find(step)))
+            self._loaded[step.name] = self._plain(self._find(step))
             self.changed()
         return self._loaded[step.name]
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from msgspec import msgpack
 from sqlalchemy.exc import IntegrityError
 
+from tokenbus.backends import tracing
 from tokenbus.backends.ledger import Tx, claims, fanouts, files, outcomes
 from tokenbus.backends.ledger.claims import Claim
 from tokenbus.backends.ledger.outcomes import Failed
@@ -121,7 +122,7 @@ class Turn:
         if self._step.transaction:
             transaction = self._context.transaction = self._runner.transaction(self._step.transaction)
             self._receipts = transaction.receipts([*map(self._claim.place.job_id, self._claim.messages)])
-        return self._runner.handlers.get(self._step)
+        return tracing.job_span(self._runner.stores.config, self._step, self._runner.handlers.get(self._step))
 
     def _guarded(
         self, work: Callable[..., Any], group: Sequence[Message], *args: Any, started: bool = True

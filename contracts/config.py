@@ -102,6 +102,11 @@ class Config(Settings):
         """The folder of the embedded stores and of scratch files."""
         return self._home or self._root / ".tokenbus"
 
+    @property
+    def title(self) -> str:
+        """What to call the project where people read it."""
+        return self.prefix.removesuffix(".") or self.root.name or "Tokenbus"
+
     def at(self, root: Path, home: Path | None = None) -> Self:
         copy = self.model_copy()
         copy._root, copy._home = root.absolute(), home and home.absolute()

@@ -92,12 +92,6 @@ def header_list(given: Mapping[str, str | bytes]) -> list[tuple[str, bytes]]:
     return list(headers.items())
 
 
-def traced(headers: Mapping[str, str | bytes] | None) -> Mapping[str, str | bytes]:
-    """The headers, with the caller's span if there is one."""
-    parent = tracing.current()
-    return {"traceparent": parent, **(headers or {})} if parent else headers or {}
-
-
 class Publisher:
     def __init__(self, stores: Stores) -> None:
         self._stores, self._config = stores, stores.config
@@ -110,7 +104,10 @@ class Publisher:
     async def publish(self, what: Publication, *, deliver: bool = True) -> str:
         """Gives the run's id. Without `deliver` the messages stay in the outbox, for a worker to send."""
         try:
-            return await self._publish(what, deliver)
+            with tracing.publish_span(self._config, what.topic) as traceparent:
+                if traceparent:
+                    what.headers = {"traceparent": traceparent, **what.headers}
+                return await self._publish(what, deliver)
         except DataError as error:
             raise UsageError(str(error)) from None
 

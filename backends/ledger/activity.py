@@ -1,17 +1,22 @@
-"""What the web page reads beyond `status`: throughput, a job's history, and the state of each call."""
+"""What the web page and the metrics read beyond `status`: throughput, a job's history, each call's state."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import json
 
-from tokenbus.backends.ledger import fanouts, slices
+from tokenbus.backends.bus import Bounds
+from tokenbus.backends.ledger import fanouts, reports, slices
 from tokenbus.backends.ledger.connection import Tx
 from tokenbus.backends.ledger.fanouts import Halt
 from tokenbus.contracts.fanout import FanOut
+from tokenbus.contracts.profile import Step
 
+STATES = ("done", "skipped", "cancelled", "failed", "running", "waiting")
 CELLS = 200
+_SHOWN_AS = {"running": "running", "waiting": "running", "failed": "failed", "dead": "failed"}
+"""A job that waits for its synchronous route has begun, so it counts as running."""
 _STRIPS = 12
 _QUEUED = 50_000
 """The most queued messages to look at. Beyond them, a strip goes by the fan-out's counts."""
@@ -27,6 +32,60 @@ class Strip(NamedTuple):
     fanout: FanOut
     counts: dict[str, int]
     cells: list[Cell]
+
+
+class Progress(NamedTuple):
+    """A run's calls to one profile, or its events to one topic."""
+
+    name: str
+    topic: str
+    called: bool
+    """It is a profile, and the run has sent it messages of its own, which a replay does not."""
+    counts: Counter[str]
+
+
+def steps(tx: Tx, run: str) -> list[Progress]:
+    done = "CASE WHEN grp IS NULL THEN sent ELSE done END"
+    rows = tx.all(
+        f"""SELECT coalesce(profile, topic) AS name, topic, grp, sum(total) AS total, sum({done}) AS done,
+                   sum(CASE WHEN halt > 1 THEN 0 ELSE skipped END) AS skipped,
+                   sum(CASE WHEN halt > 1 THEN total - {done} ELSE 0 END) AS cancelled,
+                   max(CASE WHEN role = 'replay' THEN 0 ELSE total END) AS own
+            FROM fanouts WHERE run = :run AND topic <> '-' GROUP BY profile, topic, grp ORDER BY min(seq)""",
+        run=run,
+    )
+    active = tx.all(
+        """SELECT grp, state, sum(span) FROM slices WHERE state IN ('running', 'waiting', 'failed', 'dead')
+           AND coalesce(job_run, run) = :run GROUP BY grp, state""",
+        run=run,
+    )
+    found = []
+    for row in rows:
+        counts = Counter({name: int(getattr(row, name)) for name in ("done", "skipped", "cancelled")})
+        for group, state, jobs in active:
+            if group == row.grp:
+                counts[_SHOWN_AS[state]] += min(int(jobs), int(row.total) - counts.total())
+        counts["waiting"] = int(row.total) - counts.total()
+        found.append(Progress(row.name, row.topic, bool(row.grp and row.own), +counts))
+    return found
+
+
+def backlog(
+    tx: Tx, served: Sequence[Step], bounds: Mapping[str, Mapping[int, Bounds]]
+) -> dict[str, Counter[str]]:
+    """For each profile: its lag, running jobs, held keys and dead letters."""
+    found: dict[str, Counter[str]] = {step.owner: Counter() for step in served}
+    owners = {step.topic: step.owner for step in served}
+    for step in served:
+        found[step.owner]["lag"] += reports.lag(tx, step, step.topic, step.topics, bounds)
+    for group, state, count, jobs in tx.all(
+        "SELECT grp, state, count(*), sum(span) FROM slices WHERE state IN ('running', 'failed', 'dead')"
+        " AND grp || '' IN :groups GROUP BY grp, state",
+        groups=list(owners),
+    ):
+        name = {"running": "running_jobs", "failed": "held_keys", "dead": "dead_letters"}[state]
+        found[owners[group]][name] += int(jobs if state == "dead" else count)
+    return found
 
 
 def throughput(tx: Tx, minutes: int) -> list[tuple[int, int]]:
@@ -99,11 +158,9 @@ class _Queued:
                 ids.append(slice_id)
         self.complete = len(ids) == len(sizes)
         self.states: dict[str | None, dict[int, str]] = {}
-        sql = "SELECT state, pos, span, spent, body FROM slices s JOIN bodies b ON b.id = s.id WHERE s.id IN :ids"
+        sql = "SELECT state, pos, span, body FROM slices s JOIN bodies b ON b.id = s.id WHERE s.id IN :ids"
         for row in tx.all(sql, ids=ids):
-            head = {"failed": "failed", "dead": "dead", "running": "running", "waiting": "running"}.get(
-                row.state
-            )
+            head = "dead" if row.state == "dead" else _SHOWN_AS.get(row.state)
             for index, message in enumerate(
                 each for each in slices.decode(row.body) if each.offset >= row.pos
             ):

@@ -210,6 +210,7 @@ def _completion(row: Any, fanout: FanOut) -> FanOut:
         depth=fanout.depth,
         began=fanout.began,
         awaited=fanout.awaited,
+        headers=fanout.headers,
         variables=fanout.variables,
         lists=fanout.lists,
         overrides=told,

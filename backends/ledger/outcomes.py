@@ -149,6 +149,7 @@ def _alert(piece: Slice, target: Target, step: Step, source: FanOut | None, erro
         caller=step.name,
         depth=source.depth,
         awaited=bool(piece.place.replay) or (source.awaited and source.target.group == piece.place.grp),
+        headers=[(name, value) for name, value in first.headers if name == "traceparent" and value],
         variables=json.encode(variables.handed_on(json.decode(source.variables))),
         lists={name: listed for name, listed in source.lists.items() if name not in told},
         overrides=told,

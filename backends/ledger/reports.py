@@ -14,6 +14,7 @@ from tokenbus.backends.ledger.connection import Tx
 from tokenbus.backends.ledger.slices import Place, decode
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.messages import LONE_RUN
+from tokenbus.contracts.profile import Step
 from tokenbus.contracts.status import Failure, GroupStatus, JobStatus, RunState, RunStatus, StepProgress
 
 SHOWN = 20
@@ -226,18 +227,25 @@ def groups(tx: Tx, config: Config) -> dict[str, list[str]]:
     return found
 
 
+def lag(
+    tx: Tx, step: Step | None, group: str, topics: list[str], bounds: Mapping[str, Mapping[int, Bounds]]
+) -> int:
+    """The group's unfinished messages: queued in the ledger, or unread on the bus."""
+    count = int(tx.value("SELECT sum(size) FROM slices WHERE grp = :grp AND state <> 'dead'", grp=group) or 0)
+    for topic in topics:
+        read = cursors.positions(tx, group, topic)
+        if read or topic == group or not step or step.start == "earliest":
+            count += sum(
+                max(0, end - max(start, read.get(part, 0)))
+                for part, (start, end) in bounds.get(topic, {}).items()
+            )
+    return count
+
+
 def group_status(
     tx: Tx, config: Config, group: str, topics: list[str], bounds: Mapping[str, Mapping[int, Bounds]]
 ) -> GroupStatus:
     step = next((step for step in config.steps.values() if step.topic == group), None)
-    lag = int(tx.value("SELECT sum(size) FROM slices WHERE grp = :grp AND state <> 'dead'", grp=group) or 0)
-    for topic in topics:
-        read = cursors.positions(tx, group, topic)
-        if read or topic == group or not step or step.start == "earliest":
-            lag += sum(
-                max(0, end - max(start, read.get(part, 0)))
-                for part, (start, end) in bounds.get(topic, {}).items()
-            )
     running = tx.all(
         "SELECT * FROM slices WHERE state = 'running' AND grp || '' = :grp ORDER BY since", grp=group
     )
@@ -248,7 +256,7 @@ def group_status(
         profile=profile_of(tx, config, group),
         in_project=step is not None,
         topics=topics,
-        lag=lag,
+        lag=lag(tx, step, group, topics, bounds),
         workers=sum(group in each.split() for each in serving),
         running=[JobStatus(**job) for row in running if (job := _job(tx, config, row))],
         failed=int(tx.value(f"SELECT sum(span) {failing} AND state <> 'ready'", grp=group) or 0),

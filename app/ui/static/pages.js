@@ -41,7 +41,7 @@ function failure(job, open) {
         button("Retry", { verb: "retry", job: job.id }),
         button("Skip", { verb: "skip", job: job.id }, "This job is passed over for good, and the jobs behind it go on."),
         cancel(job.run),
-        button("Replay", { verb: "replay", topic: job.topic, profile: job.profile, run: job.run }))),
+        job.replays && button("Replay", { verb: "replay", topic: job.topic, profile: job.profile, run: job.run }))),
     h("code.cause", job.error),
     h("details", open ? { open: "" } : {},
       h("summary", "Token, variables, attempts and traceback"),
@@ -113,12 +113,14 @@ export function run(data) {
         ["Profile or topic", (step) => link("topic", step.topic, step.name)],
         ["Progress", (step) => bar(step.counts), "wide"],
         ["Jobs", (step) => legend(step.counts)],
+        ["", (step) => step.replays && step.counts.done > 0 &&
+          button("Replay", { verb: "replay", topic: step.topic, profile: step.name, run: data.id }), "number"],
       ])),
     data.strips.length > 0 && h("section",
       heading("Fan-outs", data.fanouts > data.strips.length && quiet(`${data.strips.length} of ${number(data.fanouts)}, unfinished first`)),
       data.strips.map(fanout)),
     failures(data.failures, true),
-    data.summaries.map((summary) => h("section", heading("Import"), facts(summary))),
+    data.summaries.map(([result, ...notes]) => h("section", heading("Import"), h("p", result), notes.map((note) => h("p.quiet", note)))),
   ];
 }
 
