@@ -36,7 +36,7 @@ async def check(stores: Stores, staff: Callable[..., Staff], *, offline: bool) -
     async def collection(name: str) -> list[str]:
         from tokenbus.consumers.mongo_import import source
 
-        await asyncio.to_thread(source.check, config, config.steps[name])
+        await source.check(config, config.steps[name])
         return [f'MongoDB for the import "{name}": ok']
 
     trials: list[Awaitable[list[str]]] = [handlers()]

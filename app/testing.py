@@ -1,8 +1,8 @@
 """For your own tests: a Job to hand to a handler, and a whole project inside the test's process."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from time import time
 from typing import Any
@@ -106,9 +106,10 @@ class Sandbox(Project):
         )
         super().__init__(sandboxed.at(config.root, home=home))
 
+    @contextmanager
     def _worker(
         self, steps: Sequence[Step], processes: int | None, observer: Observer | None
-    ) -> AbstractContextManager[Worker]:
+    ) -> Iterator[Worker]:
         used = {step.transaction for step in steps} | {
             s.mongo_import.connection for s in steps if s.mongo_import
         }
@@ -117,7 +118,8 @@ class Sandbox(Project):
             raise UsageError(
                 f'the connection "{name}" is a server; pass Sandbox(connections={{"{name}": URL}})'
             )
-        return super()._worker(steps, processes, observer)
+        with super()._worker(steps, processes, observer) as worker:
+            yield worker
 
     def query(self, connection: str, sql: str) -> list[tuple[Any, ...]]:
         """Run one statement on a SQL connection, commit it, and give its rows."""

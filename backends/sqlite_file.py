@@ -37,7 +37,7 @@ def connect(path: Path, *, durable: bool, patient: bool = True) -> sqlite3.Conne
 
 
 def execute(connection: sqlite3.Connection, sql: str, values: Sequence[Any] = ()) -> sqlite3.Cursor:
-    """Wait for the write lock in short steps. SQLite's own waits grow, so a busy runner would starve the rest."""
+    """Wait for the write lock in short steps. SQLite's own waits grow, so a busy runner starves the rest."""
     deadline = 0.0
     while True:
         try:

@@ -54,8 +54,9 @@ class Stores:
         if first.value != self.ledger.id.encode():
             namespace = self.config.prefix.removesuffix(".")
             raise UsageError(
-                f'the namespace "{namespace}" belongs to another ledger, and two would run every job twice; set ledger '
-                f'to that one, or choose another namespace. If that ledger is gone, delete the topics "{namespace}.*"'
+                f'the namespace "{namespace}" belongs to another ledger, and two would run every job twice; '
+                "set ledger to that one, or choose another namespace. If that ledger is gone, "
+                f'delete the topics "{namespace}.*"'
                 if self.config.bus_url.startswith("kafka://")
                 else f"the embedded bus ({self.config.bus_url}) belongs to another ledger; "
                 "set ledger to that one, or delete the bus's file to start afresh"

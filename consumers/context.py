@@ -146,7 +146,7 @@ class StepView:
 
     @property
     def scope(self) -> str:
-        """The id of the outermost fan-out; if there is none yet, that of the one which the job is about to start."""
+        """The id of the outermost fan-out; with none yet, of the one that the job is about to start."""
         return self.closes or self.origin.scope or self.origin.fanout_id(self.profile.routes[0])
 
     @property

@@ -41,7 +41,7 @@ class InlineCrew(Runner):
             name = str(step.handler).partition(":")[0].partition(".")[0]
             loaded = getattr(sys.modules.get(name), "__file__", None)
             own = [file for file in (f"{name}.py", f"{name}/__init__.py") if Path(self._root, file).exists()]
-            if loaded and own and not Path(loaded).resolve() == Path(self._root, own[0]).resolve():
+            if loaded and own and Path(loaded).resolve() != Path(self._root, own[0]).resolve():
                 for module in [each for each in sys.modules if each.partition(".")[0] == name]:
                     del sys.modules[module]  # another project's module of the same name
             self.handlers.get(step)

@@ -109,7 +109,7 @@ class Job:
         return self._vars
 
     def open(self) -> BinaryIO:
-        """The payload as a seekable stream; of a chunk, the header and its own bytes. Empty when there is none."""
+        """The payload as a seekable stream, empty if there is none; of a chunk, the header and its bytes."""
         return Payload(self._message, self._context).open()
 
     def open_text(self) -> TextIO:

@@ -10,7 +10,7 @@ from functools import partial
 clock = partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 IMPORTING = "TOKENBUS_IMPORTING_HANDLERS"
-"""Set in a runner's environment meanwhile, so that a script with no main guard cannot start runners for ever."""
+"""Set in a runner meanwhile, so that a script with no main guard cannot start runners for ever."""
 SAFE_SHARE = 0.8
 """A handler is stopped when this share of its lease has passed with no renewal."""
 

@@ -73,7 +73,7 @@ class Transaction:
             self.database.commit(connection, receipts)
 
     def outage(self, error: BaseException) -> OutageError | None:
-        """The outage of this database that a handler's error comes down to, however the handler wrapped it."""
+        """The outage of this database that a handler's error comes down to, however it was wrapped."""
         connection = self._connection
         if connection is not None and not connection.closed and connection.invalidated:
             return OutageError(self.database.what, "the connection was lost")

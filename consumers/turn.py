@@ -3,7 +3,7 @@
 1. Run the handler, unless the job has a receipt.
 2. Store its token lists and sheets.
 3. Check the lease; commit `job.db` together with the receipt.
-4. In one ledger transaction, and only while the claim is still ours: start its fan-outs and move past the job.
+4. In one ledger transaction, and only while the claim is ours: start its fan-outs and move past the job.
 """
 
 import errno
@@ -148,7 +148,7 @@ class Turn:
                 self._end(claims.release, pause=_OUTAGE_PAUSE, started=started)
             failed = describe(error, self._step)
         failed.span = len(group)
-        self._fail(failed)
+        return self._fail(failed)
 
     def _outage(self, error: BaseException) -> OutageError | None:
         cause: BaseException | None = error
@@ -282,7 +282,7 @@ class Turn:
         raise _Ended
 
     def _held(self, tx: Tx) -> Slice | None:
-        """The slice at the position that this runner knows. A crash of the ledger may have undone its record."""
+        """The slice at the position that this runner knows, whose record a ledger crash may have undone."""
         piece = claims.held(tx, self._claim.epoch, self._claim.messages)
         if piece:
             piece.settle(self._position)

@@ -78,8 +78,8 @@ class Span:
                 or (isinstance(first, int) and start == low > 0 and await self._cut(stores, first))
             ):
                 raise TokenbusError(
-                    f'partition {part} of "{self.topic}" now begins at offset {low}: earlier messages are gone, '
-                    "so the replay would not be whole; choose a later start, or none to replay all that is left"
+                    f'partition {part} of "{self.topic}" now begins at offset {low}: earlier messages are '
+                    "gone, so the replay would not be whole; choose a later start, or none"
                 )
             ranges[part] = Bounds(max(start, low), end)
         return ranges
@@ -157,7 +157,7 @@ async def _queue(stores: Stores, span: Span, step: Step, fanout: FanOut | None) 
         async for part, found in reading:
             seen += len(found)
             total += await (ledger.writing if fanout else ledger.reading)(take, part, found)
-    if span.run and span.start is span.end is span.key is None:
+    if span.run and (span.start, span.end, span.key) == (None, None, None):
         expected = await ledger.reading(
             replays.messages_of, span.run, span.topic, step.topic if up_to_position else None
         )

@@ -124,7 +124,7 @@ class Preparation:
         origin = self._origin
         if origin.depth >= limits.ROUTE_DEPTH:
             raise DataError(
-                f"this chain of routes is {limits.ROUTE_DEPTH:,} calls deep, which is the limit; is it a loop?"
+                f"this chain of routes is at the limit of {limits.ROUTE_DEPTH:,} calls; is it a loop?"
             )
         callee = self._config.step(route.target) if route.target else None
         fanout = FanOut(
@@ -155,9 +155,8 @@ class Preparation:
             fanout.key, fanout.carries_key = origin.key, True
         name = route.parameters
         if name and self._values.get(name) is None:
-            raise DataError(
-                f'the variable "{name}", which holds the token list, is not set{suggestion(name, self._values.keys() - {name})}'
-            )
+            hint = suggestion(name, self._values.keys() - {name})
+            raise DataError(f'the variable "{name}", which holds the token list, is not set{hint}')
         encoding = callee.encoding if callee else "utf-8"
         if not callee and not name:
             self._fill_event(fanout, route, sheets)

@@ -82,7 +82,7 @@ def _encoded(values: Iterable[Any], what: str) -> Iterator[list[bytes]]:
         if len(longest) > limits.TOKEN_BYTES:
             raise DataError(
                 f"{what}, number {count + block.index(longest) + 1:,}, takes {len(longest):,} bytes, "
-                f"and the limit is {limits.TOKEN_BYTES:,}; put the data in the payload and let the token point to it"
+                f"and the limit is {limits.TOKEN_BYTES:,}; let the token point into the payload instead"
             )
         count += len(block)
         yield block

@@ -12,10 +12,11 @@ from tokenbus.contracts.messages import Message
 from tokenbus.contracts.profile import Step
 
 # While a replay stands at a group's gate, only its slices run, and never beside a slice of other work.
-PAST_GATE = """coalesce((SELECT CASE WHEN g.staging_until IS NULL THEN g.fanout ELSE 'staging' END FROM gates g
-                         WHERE g.grp = s.grp ORDER BY g.seq LIMIT 1), s.replay) = s.replay"""
+PAST_GATE = """coalesce((SELECT CASE WHEN g.staging_until IS NULL THEN g.fanout ELSE 'staging' END
+                         FROM gates g WHERE g.grp = s.grp ORDER BY g.seq LIMIT 1), s.replay) = s.replay"""
 CLAIMABLE = f"""FROM slices s WHERE state = 'ready' AND due <= :now AND grp || '' IN :groups AND {PAST_GATE}
-    AND NOT EXISTS (SELECT 1 FROM slices r WHERE r.state = 'running' AND r.grp || '' = s.grp AND r.replay <> s.replay)"""
+    AND NOT EXISTS (SELECT 1 FROM slices r
+                    WHERE r.state = 'running' AND r.grp || '' = s.grp AND r.replay <> s.replay)"""
 _LOOKS = 20
 
 

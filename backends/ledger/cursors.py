@@ -90,8 +90,8 @@ def place(
             position = end
         if part in bounds:
             row = {**here, "part": part, "pos": position, "lost": tx.now if loss else None}
-            update = "ON CONFLICT (grp, topic, part) DO UPDATE SET pos = :pos, lost = coalesce(:lost, cursors.lost)"
-            tx.insert("cursors", row, conflict=update)
+            update = "DO UPDATE SET pos = :pos, lost = coalesce(:lost, cursors.lost)"
+            tx.insert("cursors", row, conflict=f"ON CONFLICT (grp, topic, part) {update}")
         if loss:
             report = Message(
                 0 if anew else before[part], int(tx.now * 1000), None, None, kind=Kind.LOSS, problem=loss

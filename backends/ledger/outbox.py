@@ -18,7 +18,8 @@ WAITS_FOR = f"""coalesce((SELECT e.run {_UNFINISHED} AND e.lanes > 1 LIMIT 1),
                          CASE WHEN f.lanes > 1 THEN (SELECT e.run {_UNFINISHED} LIMIT 1) END)"""
 SENDABLE = f"""FROM fanouts f WHERE unsent = 1 AND (sender_until < :now OR sender = :sender)
     AND (key IS NULL OR {WAITS_FOR} IS NULL
-         AND NOT EXISTS (SELECT 1 {_EARLIER} AND e.unsent = 1 AND e.sender_until >= :now AND e.sender <> :sender))"""
+         AND NOT EXISTS (SELECT 1 {_EARLIER} AND e.unsent = 1
+                         AND e.sender_until >= :now AND e.sender <> :sender))"""
 
 
 @dataclass

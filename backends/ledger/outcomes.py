@@ -1,4 +1,4 @@
-"""What becomes of a job that cannot finish now: it waits for a route, retries, holds its key, or is a dead letter."""
+"""A job that cannot finish now waits for a route, retries, holds its key, or becomes a dead letter."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -34,8 +34,8 @@ def blockers(tx: Tx, run: str, seen: set[str] | None = None) -> list[Any] | None
     others: set[str] = set()
     groups: set[str] = set()
     open_ones = tx.all(
-        f"SELECT DISTINCT grp, halt > 1, unsent, taken < sent, CASE WHEN unsent = 1 THEN {outbox.WAITS_FOR} END"
-        f" {_UNFINISHED} AND state = 'open'",
+        "SELECT DISTINCT grp, halt > 1, unsent, taken < sent,"
+        f" CASE WHEN unsent = 1 THEN {outbox.WAITS_FOR} END {_UNFINISHED} AND state = 'open'",
         run=run,
     )
     found: list[Any] = []
@@ -73,7 +73,7 @@ def blockers(tx: Tx, run: str, seen: set[str] | None = None) -> list[Any] | None
 
 
 def _replaying(tx: Tx, group: str) -> str | None:
-    sql = "SELECT f.run FROM gates g JOIN fanouts f ON f.id = g.fanout WHERE g.grp = :grp ORDER BY g.seq LIMIT 1"
+    sql = "SELECT run FROM gates g JOIN fanouts f ON f.id = g.fanout WHERE g.grp = :grp ORDER BY g.seq"
     run: str | None = tx.value(sql, grp=group)
     return run
 
@@ -85,7 +85,7 @@ def any_failed(tx: Tx) -> bool:
 def at_rest(
     tx: Tx, subscriptions: list[tuple[str, str]]
 ) -> dict[tuple[str, str], tuple[str | None, set[int], dict[int, int]]] | None:
-    """None while the groups can run anything; else each subscription's topic identity, full partitions and cursors."""
+    """None while the groups can run anything; else each topic's identity, full partitions and cursors."""
     groups = list({group for group, _ in subscriptions})
     if tx.value(
         f"""SELECT EXISTS (SELECT 1 FROM slices s WHERE (state = 'running' OR state = 'ready' AND {PAST_GATE})
@@ -151,7 +151,7 @@ def failure(tx: Tx, config: Config, row: Any) -> Failure | None:
         which = ["--profile", job["profile"], *([f"--key={job['key']}"] if typable else [])]
     return Failure(
         **job,
-        state={"failed": "held", "dead": "dead"}.get(row.state, "retrying"),
+        state="held" if row.state == "failed" else "dead" if row.state == "dead" else "retrying",
         error=last.error,
         traceback=last.traceback,
         behind=max(0, int(queued or 0) - row.span),

@@ -280,7 +280,8 @@ def remove(tx: Tx, rows: Sequence[Any]) -> None:
 def promote(tx: Tx, group: str, queue: bytes) -> None:
     mine = "FROM slices WHERE grp = :grp AND queue = :queue"
     tx.run(
-        f"UPDATE slices SET state = 'ready', due = :now WHERE id = (SELECT id {mine} ORDER BY grp, queue, id LIMIT 1)"
+        "UPDATE slices SET state = 'ready', due = :now"
+        f" WHERE id = (SELECT id {mine} ORDER BY grp, queue, id LIMIT 1)"
         f" AND NOT EXISTS (SELECT 1 {mine} AND state <> 'behind')",
         grp=group,
         queue=queue,

@@ -22,8 +22,8 @@ def heartbeat(
     row["groups"] = " ".join(step.topic for step in steps)
     tx.insert("workers", row, conflict="ON CONFLICT (id) DO UPDATE SET renewed = :renewed, idle = :idle")
     wanted = {(step.topic, topic) for step in steps for topic in step.topics}
-    free = f"SELECT grp, topic, reader FROM subscriptions WHERE reader IS NULL OR reader = :me OR reader NOT IN ({ALIVE})"
-    mine = [row for row in tx.all(free, me=worker) if (row.grp, row.topic) in wanted]
+    free = f"FROM subscriptions WHERE reader IS NULL OR reader = :me OR reader NOT IN ({ALIVE})"
+    mine = [row for row in tx.all(f"SELECT * {free}", me=worker) if (row.grp, row.topic) in wanted]
     tx.many(
         "UPDATE subscriptions SET reader = :me WHERE grp = :grp AND topic = :topic",
         [{"me": worker, "grp": row.grp, "topic": row.topic} for row in mine if row.reader != worker],
@@ -46,8 +46,8 @@ def leave(tx: Tx, worker: str) -> None:
 
 
 def lapsed(tx: Tx, groups: list[str]) -> Sequence[Any]:
-    sql = f"SELECT epoch, grp, runner FROM slices s WHERE state = 'running' AND grp || '' IN :groups AND {_LAPSED}"
-    return tx.all(sql, groups=groups)
+    running = "FROM slices s WHERE state = 'running' AND grp || '' IN :groups"
+    return tx.all(f"SELECT epoch, grp, runner {running} AND {_LAPSED}", groups=groups)
 
 
 def take_over(tx: Tx, epoch: int) -> int:

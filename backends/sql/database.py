@@ -68,14 +68,14 @@ class LedgerDatabase(Server):
 
     @abstractmethod
     def lock(self, connection: Connection) -> float:
-        """Begin a durable transaction that is the only one to change the ledger's structure. Gives the time."""
+        """Begin a durable transaction, the only one to change the ledger's structure. Gives the time."""
 
     def prepare(self, connection: Connection) -> None:
         """Make room for the tables, inside the lock."""
 
     @abstractmethod
     def advance(self, epoch: int, position: int) -> int | None:
-        """Record a job's progress without waiting for the disk. Gives the slice's stop flag; None if it is lost.
+        """Record a job's progress without waiting for the disk. Gives the stop flag; None for a lost claim.
 
         This runs once a job, so it goes straight to the driver, on a connection of its own.
         """

@@ -11,7 +11,7 @@ from tokenbus.contracts.errors import require
 
 pymysql = require("pymysql", "mysql")
 
-# A full disk, too many connections, a refused login, no such database, shutdown, read-only, a lost connection.
+# A full disk, too many connections, a refused login, no database, shutdown, read-only, a lost connection.
 _AWAY = {1021, 1040, 1044, 1045, 1049, 1053, 1114, 1290, 1698, 1927, 2002, 2003, 2006, 2013, 4031}
 _LABELS = 4
 
