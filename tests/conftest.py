@@ -5,6 +5,8 @@ import os
 import pytest
 
 from tests.servers import S3, Kafka, MariaDB, MongoDB, PostgreSQL, Unavailable
+from tests.servers.base import fresh_name
+from tests.site import Site
 
 
 @pytest.hookimpl(wrapper=True)
@@ -76,3 +78,21 @@ def s3_url(s3, monkeypatch):
     for name, value in s3.environment.items():
         monkeypatch.setenv(name, value)
     return s3.create_bucket()
+
+
+@pytest.fixture
+def embedded(tmp_path):
+    """A project with no set-up."""
+    with Site(tmp_path) as made:
+        yield made
+
+
+@pytest.fixture(params=["embedded", "kafka"])
+def site(request, tmp_path):
+    """A project on the embedded bus with a SQLite ledger, and one on Kafka with a PostgreSQL ledger."""
+    stores = {}
+    if request.param == "kafka":
+        stores["bus"], stores["namespace"] = request.getfixturevalue("kafka").url, fresh_name()
+        stores["ledger"], stores["kafka.partitions"] = request.getfixturevalue("postgres_url"), 4
+    with Site(tmp_path, **stores) as made:
+        yield made
