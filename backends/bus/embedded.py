@@ -170,9 +170,9 @@ class EmbeddedBus(Bus):
     async def close(self) -> None:
         if self._watcher:
             self._watcher.cancel()
+        self._thread.shutdown()  # it takes no more work once the interpreter is exiting
         if self._db:
-            await self.call(lambda db: db.close())
-        self._thread.shutdown()
+            self._db.close()
 
 
 class _Reader(Reader):

@@ -11,7 +11,7 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
 
 from tokenbus.backends.bus.interface import Bounds, Bus, Fetched, OutOfRangeError, Reader, TopicInfo
 from tokenbus.backends.bus.kafka_client import DEADLINE, TopicRequest, client_options, reaching
-from tokenbus.backends.bus.kafka_internals import forbid_creation, set_fetch_wait, stop
+from tokenbus.backends.bus.kafka_internals import repair, set_fetch_wait, stop
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import OutageError, TokenbusError
 from tokenbus.contracts.messages import Outgoing
@@ -42,7 +42,7 @@ class KafkaBus(Bus):
         self._brokers = 1
 
     async def _started(self, client: Any) -> Any:
-        forbid_creation(client)
+        repair(client)
         try:
             await (client.bootstrap() if isinstance(client, AIOKafkaClient) else client.start())
         except BaseException:

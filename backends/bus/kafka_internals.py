@@ -2,12 +2,12 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from typing import Any
 
 from aiokafka import AIOKafkaClient
-from aiokafka.errors import KafkaError
+from aiokafka.errors import KafkaConnectionError, KafkaError
 from aiokafka.protocol.metadata import MetadataRequest
 
 
@@ -16,9 +16,29 @@ def network_of(client: Any) -> Any:
     return client if isinstance(client, AIOKafkaClient) else getattr(client, "client", None) or client._client
 
 
-def forbid_creation(client: Any) -> None:
-    """aiokafka asks brokers to create each topic that it misses, which they do with a week's retention."""
+def repair(client: Any) -> None:
     network = network_of(client)
+    _forbid_creation(network)
+    for name in ("bootstrap", "ready", "send"):
+        setattr(network, name, _minding_resets(getattr(network, name)))
+
+
+def _minding_resets(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+    """uvloop refuses a write to a connection that was just reset with an error that aiokafka lets through."""
+
+    async def call(*args: Any, **options: Any) -> Any:
+        try:
+            return await method(*args, **options)
+        except RuntimeError as error:
+            if isinstance(error, KafkaError) or "handler is closed" not in str(error):
+                raise
+            raise KafkaConnectionError("the connection was reset") from None
+
+    return call
+
+
+def _forbid_creation(network: Any) -> None:
+    """aiokafka asks brokers to create each topic that it misses, which they do with a week's retention."""
 
     async def update(cluster: Any, topics: Collection[str] | None) -> bool:
         nodes = [broker.nodeId for broker in network.cluster.brokers()]

@@ -18,7 +18,9 @@ parser.add_argument("--faults", type=int, default=1_000)
 parser.add_argument("--jobs", type=int, default=1_000_000)
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--lease", type=float, default=Plan.lease, help="in seconds")
-parser.add_argument("--stores", nargs="+", default=STORES, help="each is BUS-LEDGER-TARGET: %(default)s")
+parser.add_argument(
+    "--stores", nargs="+", default=STORES, help="each is BUS-LEDGER-TARGET[-apart]: %(default)s"
+)
 options = parser.parse_args()
 
 dice, sites = random.Random(options.seed), len(options.stores)

@@ -15,7 +15,7 @@ class Servers(ExitStack):
 
     def __init__(self):
         super().__init__()
-        self.outages, self.crashes, self.restart = [], [], None
+        self.crashes, self.restart = [], None
 
     @cached_property
     def kafka(self):
@@ -29,14 +29,9 @@ class Servers(ExitStack):
     def busy(self):
         return bool(self.restart and self.restart.is_alive())
 
-    def down_between(self, start, end):
-        return any(down < end and start < up + 5 for down, up in self.outages)
-
     def bounce(self, server, kill, seconds):
         if self.busy:
             return False
-        outage = [time.monotonic(), float("inf")]
-        self.outages.append(outage)
 
         def away_and_back():
             server.kill() if kill else server.stop()
@@ -44,7 +39,6 @@ class Servers(ExitStack):
                 self.crashes.append(time.monotonic())
             time.sleep(seconds)
             server.start()
-            outage[1] = time.monotonic()
 
         self.restart = threading.Thread(target=away_and_back)
         self.restart.start()
@@ -60,6 +54,13 @@ class Faults:
 
     def kill_runner(self):
         return self._kill(self._busy()[1:])
+
+    def kill_after_commit(self):
+        request = self.site.folder / "die-after-commit"
+        if request.exists():
+            return False
+        request.touch()
+        return True
 
     def kill_supervisor(self):
         if not (pair := self._busy()):
@@ -81,6 +82,12 @@ class Faults:
 
     def freeze_supervisor(self):
         return self._freeze(self._busy()[:1])
+
+    def freeze_over_long_job(self):
+        """The supervisor of a job that has just begun, until well after the lease has run out."""
+        now, current = time.monotonic(), self.site.history.current.values()
+        begun = {each.pid for each in current if each.profile == "slow" and each.start > now - 0.3}
+        return self._freeze(self._busy(begun)[:1], leases=3) if begun else False
 
     def freeze_worker(self):
         return self._freeze([member for worker in self._busy()[:1] for member in worker.tree()])
@@ -122,10 +129,10 @@ class Faults:
     def _bounce(self, server, kill):
         return self.site.servers.bounce(server, kill, self.dice.uniform(0, 1.5 * self.site.plan.lease))
 
-    def _busy(self):
+    def _busy(self, among=None):
         """A worker and a runner of it that is in a job or has just been, or nothing."""
         history = self.site.history
-        working = {attempt.pid for attempt in history.attempts[-100:]} | history.current.keys()
+        working = among or {attempt.pid for attempt in history.attempts[-100:]} | history.current.keys()
         pairs = [
             (worker, runner)
             for worker in self.site.workers
@@ -148,9 +155,9 @@ class Faults:
                 process.kill()
         return bool(processes)
 
-    def _freeze(self, processes):
+    def _freeze(self, processes, leases=None):
         """For a moment, or for long enough that another worker takes over."""
-        seconds = self.site.plan.lease * self.dice.choice(self.site.plan.freezes)
+        seconds = self.site.plan.lease * (leases or self.dice.choice(self.site.plan.freezes))
         processes = [process for process in processes if process.pid not in self.frozen]
         for process in processes:
             with suppress(psutil.NoSuchProcess):
@@ -170,11 +177,13 @@ class Faults:
 
 
 WEIGHTS = {
-    "kill_runner": 24,
+    "kill_runner": 18,
+    "kill_after_commit": 6,
     "kill_supervisor": 9,
     "kill_worker": 7,
     "freeze_runner": 14,
-    "freeze_supervisor": 9,
+    "freeze_supervisor": 6,
+    "freeze_over_long_job": 3,
     "freeze_worker": 9,
     "kill_producer": 7,
     "freeze_producer": 4,

@@ -1,7 +1,6 @@
 """What the handlers wrote, and what the harness did meanwhile. All times are of the monotonic clock."""
 
 import json
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 from sys import intern
@@ -16,7 +15,8 @@ class Attempt:
     lane: int
     position: int
     fact: str | None = None  # the token list and the number of lanes that it came from
-    end: float | None = None
+    end: float | None = None  # or its last sign of life
+    returned: bool = False
     succeeded: bool = False
 
     @property
@@ -55,9 +55,11 @@ class History:
             self.attempts.append(self.current[pid])
         elif kind in ("end", "failed"):
             attempt = self.current.pop(pid)
-            attempt.end, attempt.succeeded = when, kind == "end"
+            attempt.end, attempt.returned, attempt.succeeded = when, True, kind == "end"
             if attempt.succeeded:
                 self.done.add(attempt.job)
+        elif kind == "alive":
+            self.current[pid].end = when
         elif kind == "batch":
             self.done.update(("bulk", run, 0, position) for run, position in fields[0])
         else:
@@ -73,7 +75,7 @@ class History:
         """For each freeze of a process, the one attempt that it was in or was about to begin."""
         processes, found = self.by(lambda attempt: attempt.pid), set()
         for pid, frozen, _ in self.freezes:
-            later = (a for a in processes[pid] if (a.end or math.inf) > frozen)
+            later = (a for a in processes[pid] if not a.returned or a.end > frozen)
             if attempt := next(later, None):
                 found.add(attempt)
         return found

@@ -20,7 +20,7 @@ from tests.faults.workload import WRITERS
 from tests.servers import janitor
 from tests.servers.base import fresh_name
 
-TOKENBUS = Path(sys.executable).with_name("tokenbus")
+TOKENBUS = (sys.executable, "worker.py")
 EFFECTS = sa.Table(
     "effects",
     sa.MetaData(),
@@ -34,7 +34,7 @@ class Child(psutil.Popen):
     """A worker or a producer, with a log of its own."""
 
     def __init__(self, site, name, *command, **pipes):
-        self.log, self.began = site.folder / "logs" / f"{name}-{len(site.children)}.log", time.monotonic()
+        self.log = site.folder / "logs" / f"{name}-{len(site.children)}.log"
         with open(self.log, "wb") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} | pipes
             super().__init__(command, cwd=site.folder, start_new_session=True, **streams)
@@ -50,13 +50,13 @@ class Child(psutil.Popen):
 class Site:
     def __init__(self, stores, folder, servers, plan):
         self.name = stores
-        self.bus, self.ledger, self.target_kind = stores.split("-")
+        self.bus, self.ledger, self.target_kind, *self.own_hosts = stores.split("-")
         self.folder, self.servers, self.plan = folder / stores, servers, plan
         self.history, self.problems = History(), []
         self.children, self.workers, self.leaving = [], [], []
         self.producer, self.asked, self.published = None, None, 0
         self.publish_seconds = 0.1
-        self.lanes, self.wanted_workers = 2, 2
+        self.lanes, self.wanted_workers, self.runs = 2, 2, plan.runs
         self._write_project()
         self.history_file = open(self.folder / "history", "rb")  # noqa: SIM115 - read as it grows
 
@@ -79,6 +79,7 @@ class Site:
         )
         EFFECTS.create(self.engine)
         told = {"topic": self.topic, "writers": WRITERS, "sabotage": self.plan.sabotage}
+        told["own_hosts"] = bool(self.own_hosts)
         (self.folder / "plan.json").write_text(json.dumps(asdict(self.plan.workload) | told))
         self.write_project_file()
 
@@ -93,7 +94,7 @@ class Site:
     @property
     def progress(self):
         """The share of all jobs that have run."""
-        return len(self.history.done) / (self.plan.runs * self.plan.workload.size)
+        return len(self.history.done) / (self.runs * self.plan.workload.size)
 
     def tend(self):
         """Read on in the history, replace what has died, and keep a few runs in flight."""
@@ -102,15 +103,15 @@ class Site:
             self.workers.remove(worker)
             self._ended_unasked(worker)
         while len(self.workers) < self.wanted_workers:
-            self.workers.append(Child(self, "worker", TOKENBUS, "work", "--processes", "2"))
+            self.workers.append(Child(self, "worker", *TOKENBUS, "work", "--processes", "2"))
         self._tend_producer()
-        if self.published < min(self.plan.runs, self.progress * self.plan.runs + 2):
+        if self.published < min(self.runs, self.progress * self.runs + 2):
             self.publish()
 
     def _tend_producer(self):
         if self.producer and self.producer.poll() is not None:
             if self.producer.returncode > 0:
-                self._ended_unasked(self.producer, since=self.asked_at)
+                self._ended_unasked(self.producer)
             self._close_producer()
         if not self.producer:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
@@ -130,22 +131,16 @@ class Site:
     def publish(self):
         """Have the next run published, or the last one again, unless the producer is busy."""
         if self.asked is None:
-            self._ask(min(self.published, self.plan.runs - 1))
+            self._ask(min(self.published, self.runs - 1))
 
     def _ask(self, run):
         self.asked, self.asked_at = run, time.monotonic()
         with suppress(BrokenPipeError):
             self.producer.stdin.write(b"%d\n" % run)
 
-    def _ended_unasked(self, child, since=None):
-        """A producer may give up on a server that is down, and so may a worker that is only starting."""
-        frozen = (
-            any(pid == child.pid and end > since for pid, _, end in self.history.freezes) if since else False
-        )
-        window = (since, time.monotonic()) if since else (child.began, child.began + 10)
-        if not (child.returncode == 1 and (self.servers.down_between(*window) or frozen)):
-            last_words = child.log.read_text(errors="replace")[-600:]
-            self.problems.append(f"exit: {child.log.name} ended with {child.returncode}: {last_words}")
+    def _ended_unasked(self, child):
+        last_words = child.log.read_text(errors="replace")[-600:]
+        self.problems.append(f"exit: {child.log.name} ended with {child.returncode}: {last_words}")
 
     def dismiss(self, worker):
         self.workers.remove(worker)
@@ -165,10 +160,10 @@ class Site:
         self.history_file.close()
         with self.engine.connect() as connection:
             effects = [tuple(row[1:]) for row in connection.execute(EFFECTS.select().order_by("id"))]
-        return [*self.problems, *checks.violations(self.history, self.plan.workload, self.plan.runs, effects)]
+        return [*self.problems, *checks.violations(self.history, self.plan.workload, self.runs, effects)]
 
     def _drain(self):
-        last = Child(self, "drain", TOKENBUS, "work", "--drain", "--processes", "1")
+        last = Child(self, "drain", *TOKENBUS, "work", "--drain", "--processes", "1")
         psutil.wait_procs([last], timeout=90)
         if last.returncode != 0:
             self.problems.append(f"exit: work --drain gave {last.returncode}: {last.log.read_text()[-600:]}")

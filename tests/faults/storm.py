@@ -10,12 +10,12 @@ from tests.faults.faults import Faults, Servers
 from tests.faults.site import Site
 from tests.faults.workload import Workload
 
-# The bus, the ledger and the database behind job.db.
+# The bus, the ledger and the database behind job.db. With "apart", each worker acts as if on a host of its own.
 STORES = [
     "embedded-sqlite-sqlite",
-    "embedded-postgres-postgres",
+    "embedded-postgres-sqlite",
     "kafka-sqlite-postgres",
-    "kafka-postgres-sqlite",
+    "kafka-postgres-postgres-apart",
 ]
 
 
@@ -24,13 +24,13 @@ class Plan:
     """The seed fixes the faults, their order and their lengths; the moment within a job is the machine's."""
 
     faults: dict[str, list[str]]  # for each site's stores
-    runs: int  # on each site
+    runs: int  # on each site, at least
     seed: int = 1
     workload: Workload = field(default_factory=Workload)
     lease: float = 2
     freezes: tuple = (0.2, 0.9, 1.3, 2)  # their lengths, in leases
     patience: float = 120  # seconds with no job finished before a site counts as stuck
-    sabotage: str = ""  # a function of project/sabotage.py
+    sabotage: str = ""  # a function of project/tampering.py
 
 
 @dataclass
@@ -55,15 +55,17 @@ class Course:
         """Return whether the site is still at work."""
         site, now = self.site, time.monotonic()
         site.tend()
-        if site.progress > self.best:
-            self.best, self.moved = site.progress, now
+        if self.names and site.progress * site.runs > site.runs - 0.5:
+            site.runs += 1  # the work must outlast the faults
+        if len(site.history.done) > self.best:
+            self.best, self.moved = len(site.history.done), now
         elif site.progress < 1 and now - self.moved > site.plan.patience and not self.stuck:
             site.problems.append(f"stuck: no job finished for {site.plan.patience} s after {self.moved:.3f}")
             self.stuck = True
         if self.stuck or site.progress >= 1:
             return False
-        # The last fault falls well before the last job.
-        if self.names and site.progress > 0.9 * (self.dealt.total() + 0.5) / self.total:
+        due = 0.9 * site.plan.runs * site.plan.workload.size * (self.dealt.total() + 0.5) / self.total
+        if self.names and self.best > due:
             if getattr(self.faults, self.names[0])():
                 self.dealt[self.names[0]] += 1
                 with open(site.folder / "logs/faults.log", "a") as log:

@@ -13,7 +13,7 @@ class Workload:
     awaited: int = 60
     events: int = 600
     slow: int = 1
-    slow_seconds: float = 1
+    slow_seconds: float = 2.5
 
     def jobs(self):
         """Profile by profile, the number of jobs in a run."""

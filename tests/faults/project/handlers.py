@@ -8,19 +8,14 @@ import os
 import time
 import uuid
 from contextlib import contextmanager
-from pathlib import Path
 
 from sqlalchemy import text
+from tampering import HERE, PLAN, apply
 
-HERE = Path(__file__).parent
-PLAN = json.loads((HERE / "plan.json").read_text())
 HISTORY = os.open(HERE / "history", os.O_WRONLY | os.O_APPEND)
 INSERT = text("INSERT INTO effects (profile, run, lane, position) VALUES (:profile, :run, :lane, :position)")
 
-if PLAN["sabotage"]:
-    import sabotage
-
-    getattr(sabotage, PLAN["sabotage"])()
+apply()
 
 
 def note(*fields):
@@ -97,7 +92,9 @@ def awaited(job):
 
 def slow(job):
     with called(job, "slow"):
-        time.sleep(PLAN["slow_seconds"])
+        for _ in range(int(PLAN["slow_seconds"] * 20)):
+            time.sleep(0.05)
+            note("alive")
         check_payload(job)
 
 

@@ -1,0 +1,42 @@
+"""A short storm on each kind of store, and the proof that the harness can fail."""
+
+import pytest
+
+from tests.faults.storm import STORES, Plan, storm
+from tests.faults.workload import Workload
+
+SMALL = Workload(write=200, shared=130, branch=5, awaited=20, events=200, slow_seconds=0.5)
+FAULTS = {
+    STORES[0]: ["kill_producer", "kill_after_commit", "freeze_worker", "kill_supervisor", "roll_out"],
+    STORES[1]: ["kill_runner", "kill_postgres", "freeze_runner", "add_or_remove_worker"],
+    STORES[2]: ["kill_worker", "kill_kafka", "kill_after_commit", "freeze_producer"],
+    STORES[3]: ["freeze_supervisor", "kill_after_commit", "kill_worker", "kill_runner"],
+}
+
+
+@pytest.mark.timeout(300)
+def test_every_promise_holds_on_both_buses_and_both_ledgers(tmp_path):
+    outcome = storm(Plan(FAULTS, runs=4, workload=SMALL), tmp_path)
+    assert outcome.violations == []
+    assert outcome.jobs >= 4 * 4 * SMALL.size
+    assert outcome.faults.total() == sum(map(len, FAULTS.values()))
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "fault", "slow_seconds", "violation"),
+    [
+        ("no_receipt", "kill_after_commit", 0, "effects"),
+        ("no_lease_check", "freeze_over_long_job", 4, "overlap"),
+    ],
+)
+@pytest.mark.parametrize("broken", [True, False], ids=["broken", "whole"])
+def test_the_harness_sees_a_safeguard_that_is_broken(
+    tmp_path, sabotage, fault, slow_seconds, violation, broken
+):
+    stores = "embedded-sqlite-sqlite-apart"
+    workload = Workload(write=300, shared=1, branch=1, awaited=1, events=1, slow_seconds=slow_seconds)
+    plan = Plan({stores: [fault]}, runs=1, workload=workload, sabotage=sabotage if broken else "")
+    outcome = storm(plan, tmp_path)
+    assert outcome.faults == {fault: 1}
+    kinds = {line.split(": ")[1] for line in outcome.violations}
+    assert violation in kinds if broken else outcome.violations == []
