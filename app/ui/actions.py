@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, StringConstraints
 
+from tokenbus.backends.ledger import workers
 from tokenbus.contracts.errors import UsageError
 from tokenbus.project import Project
 
@@ -42,7 +43,14 @@ async def perform(project: Project, action: Action) -> dict[str, str]:
     if not (count := await method.aio(action.run, job=action.job)):
         return {"message": "nothing was changed: that is no longer failed."}
     jobs = _some(count, "job")
-    return {"message": f"{jobs} will run again." if action.verb == "retry" else f"skipped {jobs}."}
+    done = f"{jobs} will run again." if action.verb == "retry" else f"skipped {jobs}."
+    return {"message": done + await _who_works(project)}
+
+
+async def _who_works(project: Project) -> str:
+    """The page only changes the ledger, so with no worker nothing would seem to happen."""
+    alive = await project.stores.ledger.reading(workers.any_alive)
+    return "" if alive else " No worker is running: start one with tokenbus work."
 
 
 async def _replay(project: Project, action: Action) -> str:
@@ -53,7 +61,7 @@ async def _replay(project: Project, action: Action) -> str:
     )
     messages = _some(replay.messages, "message")
     if not action.dry_run:
-        return f"replaying {messages} as run {replay.run}."
+        return f"replaying {messages} as run {replay.run}.{await _who_works(project)}"
     if not replay.messages:
         raise UsageError(f'there is nothing to replay: "{action.profile}" has run none of these messages yet')
     which = f"run {action.run}" if action.run else f"partition {action.start}".replace(":", ", from offset ")

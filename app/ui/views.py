@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from tokenbus.backends.ledger import Tx, activity
+from tokenbus.backends.ledger import Tx, activity, workers
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.profile import RangesRoute, Step
 from tokenbus.contracts.status import Failure, GroupStatus, RunStatus, Status, StoredMessage
@@ -131,13 +131,14 @@ def _failure(tx: Tx, config: Config, job: Failure) -> View:
 
 
 def _run(tx: Tx, config: Config, status: RunStatus) -> View:
-    steps = activity.steps(tx, status.id)
+    steps, served = activity.steps(tx, status.id), workers.per_group(tx)
     return {
         "id": status.id,
         "state": status.state,
         "started": _seconds(status.started),
         "ended": _seconds(status.ended),
         "counts": dict.fromkeys(activity.STATES, 0) | sum((step.counts for step in steps), Counter()),
+        "unserved": [s.name for s in steps if s.counts["waiting"] and s.group and not served[s.group]],
         "steps": [
             step._asdict() | {"replays": step.called and _replays(config.steps.get(step.name))}
             for step in steps

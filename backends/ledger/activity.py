@@ -39,6 +39,7 @@ class Progress(NamedTuple):
 
     name: str
     topic: str
+    group: str | None
     called: bool
     """It is a profile, and the run has sent it messages of its own, which a replay does not."""
     counts: Counter[str]
@@ -66,7 +67,7 @@ def steps(tx: Tx, run: str) -> list[Progress]:
             if group == row.grp:
                 counts[_SHOWN_AS[state]] += min(int(jobs), int(row.total) - counts.total())
         counts["waiting"] = int(row.total) - counts.total()
-        found.append(Progress(row.name, row.topic, bool(row.grp and row.own), +counts))
+        found.append(Progress(row.name, row.topic, row.grp, bool(row.grp and row.own), +counts))
     return found
 
 

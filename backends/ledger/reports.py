@@ -250,14 +250,13 @@ def group_status(
         "SELECT * FROM slices WHERE state = 'running' AND grp || '' = :grp ORDER BY since", grp=group
     )
     failing = f"FROM slices WHERE {_FAILING} AND grp || '' = :grp"
-    serving = tx.column(f"SELECT groups FROM workers WHERE id IN ({workers.ALIVE})")
     return GroupStatus(
         name=group,
         profile=profile_of(tx, config, group),
         in_project=step is not None,
         topics=topics,
         lag=lag(tx, step, group, topics, bounds),
-        workers=sum(group in each.split() for each in serving),
+        workers=workers.per_group(tx)[group],
         running=[JobStatus(**job) for row in running if (job := _job(tx, config, row))],
         failed=int(tx.value(f"SELECT sum(span) {failing} AND state <> 'ready'", grp=group) or 0),
         failures=_failures(

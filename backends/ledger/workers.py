@@ -1,5 +1,6 @@
 """Workers, their heartbeats, and which of them reads each subscription."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,12 @@ def others(tx: Tx, worker: str) -> list[tuple[str, Identity, bool]]:
         "SELECT id, host, pid, born, renewed + lease < :now FROM workers WHERE id <> :me", me=worker
     )
     return [(row[0], Identity(*row[1:4]), bool(row[4])) for row in rows]
+
+
+def per_group(tx: Tx) -> Counter[str]:
+    """How many live workers serve each group."""
+    rows = tx.column(f"SELECT groups FROM workers WHERE id IN ({ALIVE})")
+    return Counter(group for groups in rows for group in groups.split())
 
 
 def leave(tx: Tx, worker: str) -> None:

@@ -12,19 +12,24 @@ const runState = (run) => state(run.state === "published" ? "done" : run.state, 
 const cancel = (run) =>
   button("Cancel run", { verb: "cancel", run }, `The jobs of run ${run} that have not run are dropped, and its on_complete does not fire.`);
 
+const groupNote = (group) => (group.replaying
+  ? quiet(" (newer work waits for ", link("run", group.replaying, "a replay"), ")")
+  : !group.in_project && quiet(" (not in the project file)"));
+
 const samples = new Map();
 
-/** Time left goes by the pace of the last minute, since a run may have stood held for hours. */
+/** Time left goes by the pace of the last minute if it has one, since a run may have stood held for hours. */
 function timing(run, now) {
   if (run.state !== "running") {
     samples.delete(run.id);
     return run.ended ? `took ${duration(run.ended - run.started)}` : "";
   }
+  if (run.unserved.length > 0) return state("skipped", "no worker");
   const left = run.counts.waiting + run.counts.running, finished = total(run.counts) - left;
   const recent = [...(samples.get(run.id) ?? []).filter((each) => now - each.now < 60), { now, finished }];
   samples.set(run.id, recent);
-  const pace = (finished - recent[0].finished) / (now - recent[0].now);
-  return pace > 0 ? `about ${duration(Math.ceil(left / pace))} left` : "";
+  const pace = (finished - recent[0].finished) / (now - recent[0].now) || finished / (now - run.started);
+  return pace > 0 && left > 0 ? `about ${duration(Math.ceil(left / pace))} left` : "";
 }
 
 function failure(job, open) {
@@ -36,7 +41,7 @@ function failure(job, open) {
   const attempts = job.attempts.map((each) => h("div", quiet(`${each.attempt} · `, time(each.happened), " "), each.error));
   return h("div.stack", { "data-id": job.id },
     h("div.row",
-      h("h3", job.profile, job.total > 1 && `, call ${number(job.counter)} of ${number(job.total)}`, " ", quiet(`· ${outlook}`)),
+      h("h3", job.profile, job.total > 1 && `, call ${number(job.counter)} of ${number(job.total)}`, " ", quiet(`· ${outlook} · `, link("run", job.run))),
       h("div.buttons",
         button("Retry", { verb: "retry", job: job.id }),
         button("Skip", { verb: "skip", job: job.id }, "This job is passed over for good, and the jobs behind it go on."),
@@ -48,7 +53,6 @@ function failure(job, open) {
       h("div.stack",
         facts([
           ["Token", job.token && h("code", job.token)],
-          ["Run", link("run", job.run)],
           ["Key", job.key && h("code", job.key)],
           ["Message", [link("topic", job.topic), ` ${job.partition}:${job.offset}`]],
           ...job.variables.map(([name, value]) => [h("code", name), h("code", value)]),
@@ -66,27 +70,27 @@ export function overview(data) {
   const [chart, peak] = throughput(data.throughput);
   return [
     warnings(data.warnings),
-    h("section", heading("Profiles", quiet("done counts the last 24 hours")), graph(data.nodes, data.edges)),
     failures(data.failures, false, data.failed),
+    h("section", heading("Profiles", quiet("done counts the last 24 hours")), graph(data.nodes, data.edges)),
     h("section", heading("Runs"), data.runs.length === 0
       ? quiet("None yet. Start one with ", h("code", "tokenbus run PROFILE"), ".")
       : table(data.runs, [
-        ["Run", (run) => link("run", run.id)],
-        ["Profile", (run) => run.steps[0]?.name],
+        ["Run", (run) => link("run", run.id), "name"],
+        ["Profile", (run) => run.steps[0]?.name, "minor"],
         ["State", runState],
         ["Progress", (run) => bar(run.counts), "wide"],
-        ["Jobs", (run) => `${number(run.counts.done + run.counts.skipped)} / ${number(total(run.counts))}`, "number"],
-        ["Started", (run) => run.started && time(run.started)],
-        ["Time", (run) => timing(run, data.now), "number"],
+        ["Jobs", (run) => `${number(run.counts.done + run.counts.skipped)} / ${number(total(run.counts))}`, "number.minor"],
+        ["Started", (run) => run.started && time(run.started), "minor"],
+        ["Time", (run) => timing(run, data.now), "number.minor"],
       ])),
     h("div.pair",
       h("section", heading("Groups"), table(data.groups, [
-        ["Profile", (group) => [group.profile, !group.in_project && quiet(" (not in the project file)")]],
-        ["Topics", (group) => listed(group.topics.map((name) => link("topic", name)))],
+        ["Profile", (group) => [group.profile, groupNote(group)], "name"],
+        ["Topics", (group) => listed(group.topics.map((name) => link("topic", name))), "name"],
         ["Workers", (group) => (group.lag && !group.workers ? state("skipped", "none") : group.workers), "number"],
         ["Lag", (group) => number(group.lag), "number"],
       ])),
-      h("section",
+      h("section.filled",
         heading("Throughput", quiet(`peak ${count(peak, "job")} a minute`)),
         chart,
         h("div.row", quiet(`${data.throughput.length} minutes ago`), quiet("now")))),
@@ -107,11 +111,13 @@ export function run(data) {
       quiet(timing(data, data.now)),
       h("div.buttons", data.counts.failed > 1 && button("Retry all", { verb: "retry", run: data.id }), open && cancel(data.id))),
     warnings(data.warnings),
+    data.state === "running" && data.unserved.length > 0 &&
+      h("section", h("p", `No worker serves ${data.unserved.join(", ")}. Start one with `, h("code", "tokenbus work"), ".")),
     data.steps.length > 0 && h("section",
       heading("Steps", data.documents > 0 && quiet(`${count(data.documents, "document")} loaded`)),
       table(data.steps, [
-        ["Profile or topic", (step) => link("topic", step.topic, step.name)],
-        ["Progress", (step) => bar(step.counts), "wide"],
+        ["Profile or topic", (step) => link("topic", step.topic, step.name), "name"],
+        ["Progress", (step) => bar(step.counts), "wide.minor"],
         ["Jobs", (step) => legend(step.counts)],
         ["", (step) => step.replays && step.counts.done > 0 &&
           button("Replay", { verb: "replay", topic: step.topic, profile: step.name, run: data.id }), "number"],
@@ -132,10 +138,10 @@ export function topic(data) {
     h("h1", `Topic ${data.name}`),
     h("section", heading("Newest messages"), data.messages.length === 0 ? quiet("None.") : table(data.messages, [
       ["Offset", (message) => `${message.partition}:${message.offset}`],
-      ["Time", (message) => time(message.time)],
-      ["Key", (message) => h("code", message.key)],
+      ["Time", (message) => time(message.time), "minor"],
+      ["Key", (message) => h("code", message.key), "minor"],
       ["Value", (message) => h("code", { title: message.headers }, message.value), "wide"],
-      ["Run", (message) => message.run && link("run", message.run)],
+      ["Run", (message) => message.run && link("run", message.run), "minor"],
       ["", (message) => h("div.buttons", replay(message))],
     ])),
   ];
