@@ -19,6 +19,8 @@ NO_TELEMETRY = {
     "SLING_DISABLE_TELEMETRY": "true",
     "INGESTR_DISABLE_TELEMETRY": "true",
 }
+# Installed programs have their bytecode, so an editable one may write its own.
+ENVIRONMENT = os.environ | NO_TELEMETRY | {"PYTHONDONTWRITEBYTECODE": ""}
 
 
 @dataclass
@@ -62,7 +64,7 @@ def measure(*command, cwd=None, env=None, copies=1, until=None, timeout=1800):
     """Run a command to its end. A service has no end, and gets SIGTERM once `until()` is true."""
     with ExitStack() as stack:
         out, err = (stack.enter_context(tempfile.TemporaryFile("w+", errors="replace")) for _ in range(2))
-        options = {"cwd": cwd, "env": os.environ | NO_TELEMETRY | (env or {}), "stdout": out, "stderr": err}
+        options = {"cwd": cwd, "env": ENVIRONMENT | (env or {}), "stdout": out, "stderr": err}
         began = time.monotonic()
         children = [
             subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, **options)

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from tokenbus.consumers.context import Context, StepView
 from tokenbus.consumers.payload import Payload
 from tokenbus.contracts.errors import UsageError
-from tokenbus.contracts.messages import OWN_HEADERS, Headers, Message
+from tokenbus.contracts.messages import Headers, Message
 from tokenbus.producers.recode import text_reader
 
 if TYPE_CHECKING:
@@ -91,8 +91,7 @@ class Job:
 
     @property
     def raw_headers(self) -> Headers:
-        message = self._message
-        return [header for header in message.headers if not (message.run and header[0] in OWN_HEADERS)]
+        return self._message.headers
 
     @property
     def timestamp(self) -> datetime:

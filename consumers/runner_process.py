@@ -101,8 +101,10 @@ def main() -> None:
     )
     runner.channel = socket.socket(fileno=channel)
     threading.Thread(target=runner.guard, args=(lifeline,), daemon=True).start()
-    sys.path[:] = dict.fromkeys([str(config.root), *path, *sys.path])
-    sys.dont_write_bytecode = True  # a cached module could hide an edit made within the same second
+    # Imports need no code of the user's, so whatever lies in their folder cannot stand in for a library.
+    own = [str(config.root)] * any(not step.mongo_import for step in runner.steps.values())
+    sys.path[:] = dict.fromkeys([*own, *path, *sys.path])
+    usual, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # a cached module could hide an edit
     errors = []
     os.environ[IMPORTING] = "1"
     for step in runner.steps.values():
@@ -111,7 +113,7 @@ def main() -> None:
         except TokenbusError as error:
             errors.append(str(error))
     del os.environ[IMPORTING]
-    sys.dont_write_bytecode = False
+    sys.dont_write_bytecode = usual
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)
     gc.enable()

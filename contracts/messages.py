@@ -201,5 +201,5 @@ def _with_headers(record: Record) -> Message:
         if call.counter != message.counter:
             return message.refused("its counter differs from its ce_sequence")
         message.kind, message.payload = Kind.CALL, call.payload
-        message.headers = [header for header in record.headers if header[0] not in OWN_HEADERS]
+    message.headers = [header for header in record.headers if header[0] not in OWN_HEADERS]
     return message

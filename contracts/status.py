@@ -68,6 +68,11 @@ class RunStatus(Report):
     def ok(self) -> bool:
         return self.state in ("done", "published")
 
+    @property
+    def cause(self) -> str | None:
+        """The one error to tell. A failed call also fails those who wait for it, with a longer message."""
+        return min((failure.error for failure in self.failures), key=len, default=None)
+
 
 class GroupStatus(Report):
     name: str

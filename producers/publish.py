@@ -149,7 +149,7 @@ class Publisher:
         )
         await asyncio.to_thread(self._record, fanout, what, step.encoding if step else "utf-8")
         if deliver:
-            await self._relay.deliver(fanout.id)
+            await self._relay.deliver(fanout)
         return run
 
     def _record(self, fanout: FanOut, what: Publication, encoding: str) -> None:

@@ -4,12 +4,14 @@ import asyncio
 import time
 from collections import defaultdict
 from functools import lru_cache
+from weakref import WeakValueDictionary
 
 from tokenbus.backends.ledger import outbox
 from tokenbus.backends.ledger.outbox import Sending
 from tokenbus.backends.stores import Stores
 from tokenbus.contracts import messages
 from tokenbus.contracts.errors import DataError, OutageError, TokenbusError
+from tokenbus.contracts.fanout import FanOut
 from tokenbus.contracts.messages import Outgoing
 from tokenbus.producers import spool
 
@@ -31,6 +33,7 @@ class Relay:
         self._stores, self.name = stores, name
         self._partitions: dict[str, int] = {}
         self._asked: dict[str, float] = {}
+        self._turns = WeakValueDictionary[object, asyncio.Lock]()
 
     async def partitions(self, topic: str) -> int:
         if time.monotonic() > self._asked.get(topic, -_TOPIC_SECONDS) + _TOPIC_SECONDS:
@@ -115,12 +118,17 @@ class Relay:
             )
         sending.sent += len(items)
 
-    async def deliver(self, fanout_id: str) -> None:
+    async def deliver(self, fanout: FanOut) -> None:
         """Return when the bus has this fan-out, or it waits in the outbox for the lanes of an earlier one."""
-        ledger = self._stores.ledger
-        while True:
-            sent = await self.round(fanout_id)
-            if not await ledger.reading(outbox.is_on_its_way, fanout_id):
-                return
-            if not sent:  # another process is sending it, or an earlier one of its key
-                await asyncio.sleep(0.02)
+        ledger, key = self._stores.ledger, messages.shared_key(fanout)
+        # The outbox's lease keeps other processes out; this keeps out the other tasks of this one.
+        turn = self._turns.setdefault(
+            (fanout.target.topic, fanout.id if key is None else key), asyncio.Lock()
+        )
+        async with turn:
+            while True:
+                sent = await self.round(fanout.id)
+                if not await ledger.reading(outbox.is_on_its_way, fanout.id):
+                    return
+                if not sent:  # another process is sending it, or an earlier one of its key
+                    await asyncio.sleep(0.02)

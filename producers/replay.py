@@ -90,14 +90,16 @@ class Span:
         return trimmed is None or milliseconds < trimmed * 1000
 
     async def read(
-        self, stores: Stores, ranges: Mapping[int, Bounds]
+        self, stores: Stores, ranges: Mapping[int, Bounds], *, envelopes: bool = False
     ) -> AsyncGenerator[tuple[int, list[Message]], None]:
         """The selected messages, without the repeats of resumed fan-outs."""
         last: dict[tuple[str, int], int] = {}
         async with aclosing(stores.bus.scan(self.topic, ranges)) as scan:
             async for part, records in scan:
                 kept = []
-                for message in messages.decode(records):
+                for message, record in zip(messages.decode(records), records, strict=True):
+                    if envelopes:
+                        message.headers = record.headers
                     if self.key not in (None, message.key) or (
                         self.run and self.run != message.run_id(self.topic, part)
                     ):

@@ -32,7 +32,7 @@ async def tail(
     while True:
         now = await stores.bus.bounds(span.topic)
         new = {part: Bounds(max(read[part], low), high) for part, (low, high) in now.items() if part in read}
-        async for part, messages in span.read(stores, new):
+        async for part, messages in span.read(stores, new, envelopes=True):
             for each in messages:
                 follow(_shown(span, part, each))
         read |= {part: bounds.end for part, bounds in new.items()}
@@ -47,7 +47,7 @@ async def _first(stores: Stores, span: Span, ranges: Mapping[int, Bounds], limit
     found: list[Placed] = []
     for part, bounds in ranges.items():
         own: list[Placed] = []
-        async with aclosing(span.read(stores, {part: bounds})) as reading:
+        async with aclosing(span.read(stores, {part: bounds}, envelopes=True)) as reading:
             async for _, messages in reading:
                 own += [(part, message) for message in messages]
                 if len(own) >= limit:
@@ -62,7 +62,7 @@ async def _last(stores: Stores, span: Span, ranges: Mapping[int, Bounds], limit:
     counts, reach = dict.fromkeys(ranges, 0), limit
     while ranges:
         window = {part: Bounds(max(start, end - reach), end) for part, (start, end) in ranges.items()}
-        async for part, messages in span.read(stores, window):
+        async for part, messages in span.read(stores, window, envelopes=True):
             counts[part] += len(messages)
             found = _in_time(found + [(part, message) for message in messages])[-limit:]
         ranges = {

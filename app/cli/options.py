@@ -3,6 +3,8 @@
 import gc
 import shlex
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Annotated
@@ -34,14 +36,20 @@ class Given:
 given = Given()
 
 
-def open_project() -> "Project":
+@contextmanager
+def starting_up() -> Iterator[None]:
     gc.disable()  # imports make no garbage, and collecting it would add a fifth to the start-up
-    from tokenbus.project import Project
-
-    given.project = Project(given.file or "tokenbus.toml")
+    yield
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)
     gc.enable()
+
+
+def open_project() -> "Project":
+    with starting_up():
+        from tokenbus.project import Project
+
+        given.project = Project(given.file or "tokenbus.toml")
     return given.project
 
 

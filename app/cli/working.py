@@ -27,9 +27,12 @@ class _Signals:
             signal.signal(number, self._hear)
 
     def _hear(self, number: int, _: object) -> None:
+        import asyncio
+
         again, self.heard = self.heard, number
         if again or not self.gentle or not self._project.stop():
             raise KeyboardInterrupt
+        self._project.call(asyncio.sleep(0))  # say so only once no new job can start
         log.info("stopping when the jobs in flight have finished; a second signal stops at once")
 
 
@@ -72,10 +75,12 @@ def follow(
     for summary in status.summaries:
         if summary.get("text"):
             output.result(summary["text"])
-    for failed in status.failures:
-        log.error("%s", failed.error if resume else report.failure(failed, traceback=True))
     if not resume:
+        for failed in status.failures:
+            log.error("%s", report.failure(failed, traceback=True))
         log.info("%s", report.headline(status))
+    elif status.cause:
+        log.error("%s", status.cause)
     if not status.ok:
         raise typer.Exit(1)
     return status

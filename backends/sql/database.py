@@ -14,7 +14,6 @@ RECEIPTS = Table(
     MetaData(),
     Column("job", String(40), primary_key=True),
     Column("plan", LargeBinary(2**32 - 1)),
-    mysql_engine="InnoDB",
 )
 Receipt = tuple[str, bytes | None]
 

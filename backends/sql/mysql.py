@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import URL, create_engine, event, text
 from sqlalchemy.exc import OperationalError
 
-from tokenbus.backends.sql.database import Database
+from tokenbus.backends.sql.database import RECEIPTS, Database
 from tokenbus.contracts.errors import require
 
 pymysql = require("pymysql", "mysql")
@@ -14,6 +14,7 @@ pymysql = require("pymysql", "mysql")
 # A full disk, too many connections, a refused login, no database, shutdown, read-only, a lost connection.
 _AWAY = {1021, 1040, 1044, 1045, 1049, 1053, 1114, 1290, 1698, 1927, 2002, 2003, 2006, 2013, 4031}
 _LABELS = 4
+RECEIPTS.dialect_kwargs["mysql_engine"] = "InnoDB"  # another default engine might not roll back
 
 
 class Target(Database):

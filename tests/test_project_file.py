@@ -1,0 +1,97 @@
+"""Reading the project file, and the rules that need no server."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tokenbus.contracts import messages, variables
+from tokenbus.contracts.errors import UsageError
+from tokenbus.contracts.fanout import FanOut, Target
+from tokenbus.contracts.project_file import parse
+
+A = '[profiles.a]\nhandler = "m:f"\n'
+quick = settings(derandomize=True, max_examples=100, deadline=None)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[profiles.a", "not valid TOML"),
+        (A + 'bus = "kafka://h:1"', "it belongs at the top of the file"),
+        (A + '[profiles.a.routes]\ntarget = "a"', "with double brackets"),
+        (A + 'routes = [{ target = "aa" }]', 'routes[1].target: there is no profile "aa"; did you mean "a"?'),
+        (A + 'routes = [{ target = "a", msgtype = "synchronous" }]', "a → a would wait for each other"),
+        (A + 'routes = [{ target = "a", on_success = "later" }]', '"later", which is no earlier route'),
+        (A + 'routes = [{ target = "a", topic = "t" }]', "either a target or a topic"),
+        (A + 'routes = [{ target = "a", parameters = "p", key = "{p}" }]', "cannot hold the token"),
+        (A + 'transaction = "postgresql://u:secret@h/d"', "takes a name; put the URL under [connections]"),
+        (A + 'encoding = "hex"', '"hex" is no text encoding'),
+        (A + "timeout = nan", "finite"),
+        (A + '[profiles.b]\nhandler = "m:f"\ngroup = "a"', "have the same group"),
+        ('[profiles.a]\nhandler = "m.f"', 'write it as "module:function"'),
+        ("x = " + "[" * 5000, "nested too deeply"),
+    ],
+    ids=lambda value: value[-30:],
+)
+def test_a_wrong_file_names_the_cause(text, message):
+    with pytest.raises(UsageError) as raised:
+        parse(text.encode(), "tokenbus.toml")
+    assert message in str(raised.value) and "secret" not in str(raised.value)
+
+
+def test_a_file_with_a_bom_and_crlf_reads_like_a_clean_one():
+    assert parse(b"\xef\xbb\xbf" + A.replace("\n", "\r\n").encode(), "f") == parse(A.encode(), "f")
+
+
+def test_the_environment_is_read_when_a_value_is_used(monkeypatch):
+    config = parse(b'[connections]\nw = "postgresql://u:${PW}@h/d"', "f")
+    monkeypatch.setenv("PW", "p@ss/w:rd")
+    assert config.connection("w") == "postgresql://u:p%40ss%2Fw%3Ard@h/d"
+
+
+@quick
+@given(st.dictionaries(st.sampled_from(["x", "y", "MSG_CALL_x", "MSG_CALL_z"]), st.integers()))
+def test_a_variable_has_one_prefix_after_any_number_of_hops_and_a_jobs_own_wins(own):
+    once = variables.handed_on(own)
+    assert variables.handed_on(once) == once
+    for name in "xyz":
+        assert once.get(f"MSG_CALL_{name}") == own.get(name, own.get(f"MSG_CALL_{name}"))
+
+
+def record(key, value, headers):
+    return messages.Message(0, 0, key, value, headers)
+
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@quick
+@given(json_values, st.text(min_size=1, max_size=200).filter(str.isprintable), st.integers(1, 10**12))
+def test_a_call_keeps_its_token_run_and_counter_on_the_bus(token, run, counter):
+    fanout = FanOut(id="a" * 20, run=run, target=Target("t"), form="tokens", total=counter)
+    [sent] = messages.encode(fanout, 0, [(counter, variables.to_json(token, "it"))])
+    [message] = messages.decode([record(*sent)])
+    assert (message.problem, message.token, message.run, message.counter) == (None, token, run, counter)
+
+
+@quick
+@given(
+    st.none() | st.binary(),
+    st.lists(
+        st.tuples(
+            st.sampled_from(sorted(messages.OWN_HEADERS)),
+            st.none()
+            | st.binary()
+            | st.sampled_from(
+                [messages.CALL_TYPE, messages.EVENT_TYPE, b"1", b"/tokenbus/r/" + b"a" * 20 + b"/0"]
+            ),
+        )
+    ),
+)
+def test_any_record_becomes_a_message_with_its_value(value, headers):
+    [message] = messages.decode([record(None, value, headers)])
+    assert (message.value, message.payload) == (value, None)
