@@ -58,7 +58,7 @@ class RunStatus(Report):
     ended: datetime | None = None
     steps: list[StepProgress] = []
     documents: int = 0
-    """The documents that its imports have loaded."""
+    """The documents that its imports have read; those of a range that ran again count again."""
     failures: list[Failure] = []
     """Its own failed jobs, and those of other runs that it waits behind."""
     warnings: list[str] = []

@@ -113,11 +113,11 @@ class Span:
 
 
 async def replay(stores: Stores, span: Span, step: Step, *, routes: bool, dry_run: bool) -> Replay:
-    imports = step.mongo_import
-    if imports and (imports.mode != "upsert" or step.name != step.owner):
-        raise UsageError(
-            f'a replay of the import "{step.owner}" could double or drop rows; run it again instead'
-        )
+    for name in sorted(stores.config.reach([step.name])) if routes else [step.name]:
+        reached = stores.config.step(name)
+        if reached.mongo_import and (reached.mongo_import.mode != "upsert" or step.name != step.owner):
+            way_out = "run it again instead" + ", or replay with --no-routes" * (not step.mongo_import)
+            raise UsageError(f'a replay of the import "{reached.owner}" could double or drop rows; {way_out}')
     await stores.connect()
     ledger, run = stores.ledger, new_run_id()
     fanout = FanOut(

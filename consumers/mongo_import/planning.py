@@ -7,14 +7,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tokenbus.consumers.mongo_import import marks, ranges
-from tokenbus.consumers.mongo_import.catalog import History, digest
+from tokenbus.consumers.mongo_import.catalog import Catalog, History, digest
 from tokenbus.consumers.mongo_import.columns import EXTRA, KEY_TYPE, Column, Declared, Layout, Schema
-from tokenbus.consumers.mongo_import.query import Lookup, fill, parse_filter, parse_pipeline
+from tokenbus.consumers.mongo_import.query import Lookup, fill, parse
 from tokenbus.consumers.mongo_import.rows import LATE, UNHOLDABLE, Encoder, Tally, labels
 from tokenbus.consumers.mongo_import.scan import Batch, slices
 from tokenbus.consumers.mongo_import.source import Query, Source, pack
 from tokenbus.consumers.mongo_import.targets.base import Table, Target
 from tokenbus.consumers.mongo_import.values import family
+from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import UsageError
 from tokenbus.contracts.mongo import MongoImport
 
@@ -42,10 +43,15 @@ def read_query(settings: MongoImport, lookup: Lookup) -> Query:
     fields = {rule.path[0] for rule in declared_columns(settings).values()}
     plain = fields and not any(re.search(r"^\$|[.\0]|^$", name) for name in fields)
     projection = dict.fromkeys(sorted(fields), 1) if plain else None
-    if settings.pipeline and settings.pipeline.strip():
-        return Query({}, list(parse_pipeline(settings.pipeline, lookup)), settings.limit, projection)
-    text = settings.filter if settings.filter and settings.filter.strip() else "{}"
-    return Query(parse_filter(text, lookup), None, settings.limit, projection)
+    if isinstance(parsed := parse(settings, lookup), list):
+        return Query({}, list(parsed), settings.limit, projection)
+    return Query(parsed, None, settings.limit, projection)
+
+
+def source(config: Config, settings: MongoImport, lookup: Lookup) -> Source:
+    database = fill(settings.database, lookup) if settings.database else None
+    url = config.connection(settings.connection)
+    return Source(url, database, fill(settings.collection, lookup), settings.time_limit)
 
 
 def table_name(settings: MongoImport, lookup: Lookup) -> tuple[str | None, str]:
@@ -63,6 +69,14 @@ def locate(target: Target, schema: str | None, name: str) -> Table:
     if re.match("tokenbus_(stage_|imports$|receipts$)", name.lower()):
         raise UsageError(f'the table name "{name}" is Tokenbus\'s own; set another table')
     return target.locate(schema, name)
+
+
+def history(catalog: Catalog, table: Table) -> History:
+    """Without marks if the table is new or emptied, so that it is read in full."""
+    exists, known = catalog.target.describe(table) is not None, catalog.history(table)
+    if known.marks and not (exists and catalog.target.has_rows(table)):
+        known.marks = {}
+    return known
 
 
 @dataclass
@@ -87,7 +101,6 @@ class Survey:
 async def survey(
     settings: MongoImport, source: Source, query: Query, target: type[Target], history: History
 ) -> Survey:
-    """`history` has no marks if the table is to be read in full."""
     now = await source.connect()
     declared = declared_columns(settings)
     found = Survey(
@@ -129,6 +142,15 @@ async def _sample(
             octets += len(raw)
     if documents:
         found.batch_size = min(max(BATCH_BYTES * documents // octets, 2), 20_000)
+
+
+def warnings(settings: MongoImport, source: Source, found: Survey) -> list[str]:
+    texts = []
+    if found.query.pipeline is not None and settings.filter:
+        texts.append("the filter is not used, since there is a pipeline; make it the first $match stage")
+    if found.missing:
+        texts.append(f'the collection "{source.name}" does not exist, so it gives no rows')
+    return texts
 
 
 def lay_out(settings: MongoImport, found: Survey, schema: Schema, target: Target) -> Layout:

@@ -8,6 +8,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
@@ -18,6 +19,7 @@ from bson import json_util
 from bson.errors import BSONError
 
 from tokenbus.contracts.errors import UsageError
+from tokenbus.contracts.mongo import MongoImport
 
 Lookup = Callable[[str], Any]
 Context = Literal["stage", "match", "expression", "projection", "search", "literal", "regex", "code", "name"]
@@ -255,17 +257,34 @@ def _parse(what: str, text: str, context: Context, lookup: Lookup) -> Any:
     return query
 
 
-def parse_filter(text: str, lookup: Lookup) -> dict[str, Any]:
+def _filter(text: str, lookup: Lookup) -> dict[str, Any]:
     query = _parse("filter", text, "match", lookup)
     if not isinstance(query, dict):
         raise UsageError('filter: it must be a JSON object, such as {"region": "north"}')
     return query
 
 
-def parse_pipeline(text: str, lookup: Lookup) -> list[dict[str, Any]]:
+def _pipeline(text: str, lookup: Lookup) -> list[dict[str, Any]]:
     stages = _parse("pipeline", text, "stage", lookup)
     if not isinstance(stages, list) or not all(isinstance(s, dict) and len(s) == 1 for s in stages):
         raise UsageError(
             'pipeline: it must be a JSON array of stages with one key each, such as [{"$match": {}}]'
         )
     return stages
+
+
+def parse(settings: MongoImport, lookup: Lookup) -> dict[str, Any] | list[dict[str, Any]]:
+    """The pipeline if there is one, and else the filter."""
+    if settings.pipeline and settings.pipeline.strip():
+        return _pipeline(settings.pipeline, lookup)
+    return _filter(settings.filter, lookup) if settings.filter and settings.filter.strip() else {}
+
+
+def check(settings: MongoImport) -> None:
+    """Refuse a query that is no JSON, or is wrong before its first variable."""
+
+    def unknown(name: str) -> Any:
+        raise LookupError(name)
+
+    with suppress(LookupError):
+        parse(settings, unknown)

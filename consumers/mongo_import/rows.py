@@ -152,6 +152,23 @@ def _groups(code: int, cells: Cells, target: type[Target]) -> list[Group]:
     return [Group("json", cells, "json", None)]
 
 
+def _as_key(group: Group) -> list[Group]:
+    """Part a key's values by what makes two `_id`s differ."""
+    if not group.holdable:
+        return [Group("json", group.cells, "json", None)]  # a key cannot be left empty
+    if group.kind == "double":
+        real = np.asarray(group.vector)
+        return _split(group, (np.abs(real) <= 2**53) & (real == np.floor(real)), "whole double")
+    if group.kind != "binary" or group.vector is None:
+        return [group]
+    subtypes = group.cells.values.read("u1", 4)
+    places = {int(subtype): np.flatnonzero(subtypes == subtype) for subtype in np.unique(subtypes)}
+    return [
+        Group(f"binary {subtype}" if subtype else "binary", group.cells[at], "binary", take(group.vector, at))
+        for subtype, at in places.items()
+    ]
+
+
 def _find(batch: Batch, path: tuple[str, ...]) -> Cells | None:
     cells = batch.fields.get(path[0].encode())
     for depth, name in enumerate(path[1:], 1):
@@ -207,9 +224,7 @@ class Encoder:
                 cells = cells[first]
             for code, part in cells.by_code():
                 for group in _groups(code, part, self.target):
-                    if column is self._key and not group.holdable:
-                        group = Group("json", group.cells, "json", None)  # a key cannot be left empty
-                    groups.append(group)
+                    groups += _as_key(group) if column is self._key else [group]
         return columns, late
 
     def survey(self, batch: Batch) -> bool:

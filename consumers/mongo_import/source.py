@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import os
 import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
@@ -17,6 +16,7 @@ from bson.raw_bson import RawBSONDocument
 from motor.motor_asyncio import AsyncIOMotorClient
 from pymongo import errors
 
+from tokenbus.consumers.mongo_import.query import check as check_query
 from tokenbus.contracts.errors import DataError, TokenbusError, UsageError
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ RAW: CodecOptions[RawBSONDocument] = CodecOptions(
     unicode_decode_error_handler="surrogateescape",
 )
 _DEFAULTS = {"serverSelectionTimeoutMS": 9000, "connectTimeoutMS": 9000, "appname": "tokenbus"}
-_clients: dict[tuple[str, int], tuple[asyncio.AbstractEventLoop, AsyncIOMotorClient[Any]]] = {}
+_clients: dict[tuple[str, asyncio.AbstractEventLoop], AsyncIOMotorClient[Any]] = {}
 
 
 def pack(document: Document) -> str:
@@ -66,9 +66,8 @@ class Query:
 
 
 def _client(url: str) -> AsyncIOMotorClient[Any]:
-    loop, key = asyncio.get_running_loop(), (url, os.getpid())
-    if (cached := _clients.get(key)) and cached[0] is loop:
-        return cached[1]
+    if (key := (url, asyncio.get_running_loop())) in _clients:
+        return _clients[key]
     if not url.startswith(("mongodb://", "mongodb+srv://")):
         raise UsageError("a MongoDB connection begins with mongodb:// or mongodb+srv://")
     options = url.partition("?")[2].lower()
@@ -84,18 +83,15 @@ def _client(url: str) -> AsyncIOMotorClient[Any]:
         login = url.partition("://")[2].rpartition("@")[0]
         cause = "check the escaping of its password" if re.search("[?#]", login) else error
         raise UsageError(f"the MongoDB URL is not valid: {cause}") from None
-    if cached:
-        cached[1].close()
-    _clients[key] = loop, client
+    _clients[key] = client
     return client
 
 
 def disconnect() -> None:
     """Close the clients of the running loop, in a process that will do other things."""
-    for key, (loop, client) in list(_clients.items()):
+    for url, loop in list(_clients):
         if loop is asyncio.get_running_loop():
-            del _clients[key]
-            client.close()
+            _clients.pop((url, loop)).close()
 
 
 def time_is_up(limit: float | None) -> DataError:
@@ -233,6 +229,7 @@ async def check(config: "Config", profile: "Profile") -> None:
     """Reach the profile's MongoDB and log in, or raise within 10 seconds."""
     settings = profile.mongo_import
     assert settings is not None
+    check_query(settings)
     try:
         async with asyncio.timeout(9.5):
             await Source(config.connection(settings.connection), settings.database, "any").connect()

@@ -15,7 +15,7 @@ from tokenbus.consumers.mongo_import import planning, ranges
 from tokenbus.consumers.mongo_import.catalog import Catalog, Loaded, Part, Run, digest
 from tokenbus.consumers.mongo_import.columns import Schema
 from tokenbus.consumers.mongo_import.publish import NEWER, Publisher
-from tokenbus.consumers.mongo_import.query import could_become, fill
+from tokenbus.consumers.mongo_import.query import could_become
 from tokenbus.consumers.mongo_import.rows import Encoder
 from tokenbus.consumers.mongo_import.scan import Batch, slices
 from tokenbus.consumers.mongo_import.source import Query, Source, pack, unpack
@@ -57,7 +57,7 @@ def _refusals(database: Database) -> Iterator[None]:
 
 
 @contextmanager
-def _connected(database: Database) -> Iterator[Catalog]:
+def connected(database: Database) -> Iterator[Catalog]:
     with _refusals(database), database.engine.connect() as db:
         yield Catalog(target_for(db.dialect.name)(db))
 
@@ -74,22 +74,17 @@ def _received(job: "Job") -> Plan:
 async def plan(job: "Job") -> None:
     step, settings, variable = job.step, _settings(job), partial(lookup, job.vars)
     query = planning.read_query(settings, variable)
-    collection, names = fill(settings.collection, variable), planning.table_name(settings, variable)
-    database = fill(settings.database, variable) if settings.database else None
-    source = Source(step.config.connection(settings.connection), database, collection, settings.time_limit)
-    with _connected(step.database) as catalog:
+    source, names = planning.source(step.config, settings, variable), planning.table_name(settings, variable)
+    with connected(step.database) as catalog:
         target = catalog.target
         with target.locked("catalog"):
             table = planning.locate(target, *names)
-            exists = target.describe(table) is not None
             catalog.create()
             catalog.sweep(step.ledger_id, step.is_open)
-            history = catalog.history(table)
-            if history.marks and not (exists and target.has_rows(table)):
-                history.marks = {}
+            history = planning.history(catalog, table)
     found = await planning.survey(settings, source, query, type(target), history)
 
-    with _connected(step.database) as catalog, catalog.target.locked(digest(table)):
+    with connected(step.database) as catalog, catalog.target.locked(digest(table)):
         target = catalog.target
         layout = planning.lay_out(
             settings, found, Schema(target, table, catalog.history(table).columns), target
@@ -121,11 +116,10 @@ async def plan(job: "Job") -> None:
         if run.mode == "upsert":
             target.run(f"CREATE TABLE IF NOT EXISTS {target.sql(run.stage(NEWER))} (k {target.digest_type})")
 
-    if query.pipeline is not None and settings.filter:
-        step.warn("the filter is not used, since there is a pipeline; make it the first $match stage")
-    if found.missing:
-        step.warn(f'the collection "{source.name}" does not exist, so it gives no rows')
-    handed = Plan(run, part, source.database.name, collection, pack(vars(found.query)), found.batch_size)
+    for warning in planning.warnings(settings, source, found):
+        step.warn(warning)
+    place = source.database.name, source.collection.name
+    handed = Plan(run, part, *place, pack(vars(found.query)), found.batch_size)
     job.vars.update({"ranges": found.tokens, "closing_key": ".".join(table)})
     job.vars[_PLAN] = msgspec.json.encode(handed).decode()
 
@@ -160,6 +154,15 @@ async def load(job: "Job") -> None:
         catalog.save_load(run, job.id, Loaded(part.id, staged, aside, encoder.tally), source.spent - before)
 
 
+def abandon(database: Database, ledger: str) -> None:
+    """Remove all that the runs of a ledger have staged, since that ledger is about to be deleted."""
+    try:
+        with connected(database) as catalog, catalog.target.locked("catalog"):
+            catalog.sweep(ledger, lambda _: False)
+    finally:
+        database.engine.dispose()
+
+
 def _could_have_filled(job: "Job", table: Table) -> bool:
     """Whether a skipped job would have led to an import into this table.
 
@@ -179,7 +182,7 @@ def _could_have_filled(job: "Job", table: Table) -> bool:
 def finish(job: "Job") -> None:
     """It commits by itself, with its own record of having done so, since MySQL's DDL would end `job.db`."""
     step, begun = job.step, _received(job).run
-    with _connected(step.database) as catalog:
+    with connected(step.database) as catalog:
         target, table = catalog.target, begun.table
         with target.locked(digest(table)):
             if (run := catalog.run(begun.id)) is None:

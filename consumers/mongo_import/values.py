@@ -19,23 +19,26 @@ from tokenbus.contracts.mongo import ColumnType
 Vector = Array | Spans | list[Decimal]
 
 # Kinds are stored in the target database. A "long" is an integer that a double might round, and a
-# "wide" number is one that the database's decimal type would.
+# "wide" number is one that the database's decimal type would. Only keys have the kinds "whole double" and
+# "binary N", which say what tells two `_id`s apart although their column cannot.
+_BINARIES = ("binary", *(f"binary {subtype}" for subtype in range(1, 256)))
 NATURAL: dict[str, ColumnType] = {
     "boolean": "boolean",
     "int": "integer",
     "long": "integer",
     "double": "float",
     "wide double": "float",
+    "whole double": "float",
     "decimal": "decimal",
     "wide decimal": "text",
     "string": "text",
     "objectId": "text",
     "date": "timestamp",
     "uuid": "uuid",
-    "binary": "binary",
+    **dict.fromkeys(_BINARIES, "binary"),
     "json": "json",
 }
-NUMBERS = frozenset({"int", "long", "double", "wide double", "decimal", "wide decimal"})
+NUMBERS = frozenset({"int", "long", "double", "wide double", "whole double", "decimal", "wide decimal"})
 
 # What a column of a fixed type takes, where the value stays the same.
 ACCEPTS: dict[ColumnType, frozenset[str]] = {
@@ -46,7 +49,7 @@ ACCEPTS: dict[ColumnType, frozenset[str]] = {
     "boolean": frozenset({"boolean"}),
     "timestamp": frozenset({"date"}),
     "uuid": frozenset({"uuid"}),
-    "binary": frozenset({"binary", "uuid"}),
+    "binary": frozenset({*_BINARIES, "uuid"}),
     "json": frozenset(NATURAL),
 }
 
@@ -58,15 +61,17 @@ def type_for(kinds: Set[str]) -> ColumnType:
     types = {NATURAL[kind] for kind in kinds}
     if len(types) == 1:
         return types.pop()
-    if kinds and kinds <= {"int", "double", "wide double"}:
+    if kinds and kinds <= {"int", "double", "wide double", "whole double"}:
         return "float"
-    if kinds and kinds <= {"int", "long", "double", "decimal"}:
+    if kinds and kinds <= {"int", "long", "double", "whole double", "decimal"}:
         return "decimal"
     return "text"
 
 
 def family(kind: str) -> str:
-    """Keys of two families differ even where their text is the same."""
+    """Keys of two families differ even where their text is the same, as the double and the decimal 0.1 do."""
+    if kind in ("double", "wide double"):
+        return "double"
     return "number" if kind in NUMBERS else kind
 
 

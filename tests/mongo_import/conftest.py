@@ -3,6 +3,13 @@ import pytest
 from tests.mongo_import.world import World
 
 
+@pytest.fixture(autouse=True)
+def state(tmp_path, monkeypatch):
+    """The folder in which imports with no project file keep their progress."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    return tmp_path / "state/tokenbus/imports"
+
+
 @pytest.fixture
 def sqlite_url(tmp_path):
     return f"sqlite:///{tmp_path / 'target.db'}"

@@ -51,7 +51,8 @@ def same(value, stored):
 
 def assert_holds(world, documents, key="n"):
     """Every value of every document is in the table, and nothing else is. `key` numbers the documents."""
-    names = {label: column.name for label, column in world.columns().items()}
+    columns = world.columns()
+    names = {label: column.name for label, column in columns.items()}
     rows = world.rows()
     assert sorted(row[key] for row in rows) == sorted(document[key] for document in documents)
     by_key = {row[key]: row for row in rows}
@@ -64,7 +65,7 @@ def assert_holds(world, documents, key="n"):
             if field in extra:
                 assert stored is None
                 assert same_json(value, extra.pop(field)), (field, value)
-            elif field == "_id" and (id_type == "json" or world.columns()["_id"].kinds == {"json"}):
+            elif field == "_id" and (id_type == "json" or columns["_id"].kinds == {"json"}):
                 assert value is None or same_json(value, json.loads(stored)), (value, stored)
             else:
                 assert field in names, field

@@ -21,6 +21,10 @@ from tokenbus.contracts.config import Config
 from tokenbus.contracts.variables import handed_on
 
 
+def numbered(documents):
+    return [{**document, "n": n} for n, document in enumerate(documents)]
+
+
 class World(ExitStack):
     def __init__(self, mongo_url, target_url):
         super().__init__()
@@ -41,6 +45,7 @@ class World(ExitStack):
         self.things.delete_many({})
         if documents:
             self.things.insert_many(documents)
+        return documents
 
     def begin(self):
         return Scope(self)
@@ -79,9 +84,9 @@ class World(ExitStack):
                 db.connection.driver_connection.adapters.register_loader("json", TextLoader)
             return [dict(row) for row in db.exec_driver_sql(f"SELECT * FROM {table}").mappings()]
 
-    def tables(self):
-        names = sa.inspect(self.database.engine).get_table_names()
-        return sorted(set(names) - {"tokenbus_imports", "tokenbus_receipts"})
+    def tables(self, own=False):
+        names = set(sa.inspect(self.database.engine).get_table_names())
+        return sorted(names if own else names - {"tokenbus_imports", "tokenbus_receipts"})
 
 
 class Scope:
@@ -94,6 +99,9 @@ class Scope:
         self._ids = itertools.count()
         world.open_scopes.add(self.id)
 
+    def count(self, documents):
+        self.read += documents
+
     def _job(self, config, variables, **more):
         step = SimpleNamespace(
             config=config,
@@ -104,7 +112,7 @@ class Scope:
             ledger_id="test",
             is_open=self.world.open_scopes.__contains__,
             warn=self.warnings.append,
-            count=lambda count: setattr(self, "read", self.read + count),
+            count=self.count,
             summary=lambda summary: setattr(self, "summary", summary),
             **{"cancelled": False, "skipped": set(), **more},
         )

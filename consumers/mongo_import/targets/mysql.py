@@ -87,7 +87,7 @@ class MySQL(Target):
     holds_infinity = False
     decimal_digits = (35, 30)
     transactional_ddl = False
-    digest_type = "char(64) CHARACTER SET ascii, INDEX (k)"
+    digest_type = "binary(32), INDEX (k)"
 
     @cached_property
     def _collation(self) -> str:
@@ -303,7 +303,7 @@ class MySQL(Target):
         self.run(f"SELECT COUNT(*) FROM {self.sql(table)} FOR UPDATE")
 
     def digest(self, value: str) -> str:
-        return f"SHA2({value}, 256)"
+        return f"UNHEX(SHA2({value}, 256))"
 
     def same(self, table: Table, column: Column) -> str:
         name = self.quote(column.name)

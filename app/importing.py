@@ -1,0 +1,192 @@
+"""A MongoDB import with no project file: a project of one profile, whose stores last as long as its run."""
+
+import asyncio
+import fcntl
+import hashlib
+import logging
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial, update_wrapper
+from pathlib import Path
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from pydantic import ValidationError
+
+from tokenbus.consumers.supervisor import Observer
+from tokenbus.contracts import variables
+from tokenbus.contracts.config import Config
+from tokenbus.contracts.errors import DataError, TokenbusError, UsageError
+from tokenbus.contracts.mongo import MongoImport
+from tokenbus.contracts.profile import Profile
+from tokenbus.contracts.status import RunStatus
+from tokenbus.contracts.text import suggestion
+from tokenbus.portal import Portal
+from tokenbus.project import Project
+
+P = ParamSpec("P")
+T = TypeVar("T")
+log = logging.getLogger("tokenbus")
+
+NAME = "import"
+"""Of the profile, and of its one run."""
+_MAY_PASS = re.compile("MongoDB (cannot be reached|failed to read)")
+
+
+def configure(uri: str, collection: str, to: str, vars: Mapping[str, Any], **given: Any) -> Config:
+    """Refuses what is wrong on its face, before any server is asked."""
+    known = MongoImport.model_fields.keys() - {"connection", "target"}
+    if unknown := given.keys() - known:
+        raise UsageError(f'an import has no setting "{min(unknown)}"{suggestion(min(unknown), known)}')
+    try:
+        settings = MongoImport(connection="MongoDB", target="target", collection=collection, **given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = [".".join(map(str, first["loc"][:2]))] if first["loc"] else []
+        raise UsageError(": ".join([*where, first["msg"].removeprefix("Value error, ")])) from None
+    config = Config(
+        connections={"MongoDB": uri, "target": to}, profiles={NAME: Profile(mongo_import=settings)}
+    )
+    if not config.connection("MongoDB").startswith(("mongodb://", "mongodb+srv://")):
+        raise UsageError("a MongoDB URI begins with mongodb:// or mongodb+srv://")
+    if settings.filter or settings.pipeline:
+        from tokenbus.consumers.mongo_import import query
+
+        try:
+            query.parse(settings, partial(variables.lookup, vars))
+        except DataError as error:
+            raise UsageError(str(error)) from None
+    return config
+
+
+def _home(config: Config, vars: Mapping[str, Any]) -> Path:
+    """The same for the same call, also with a new password."""
+    urls = [config.redact(config.connection(name)) for name in config.connections]
+    call = variables.to_json([urls, config.profiles[NAME].model_dump(), sorted(vars.items())], "a variable")
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+    return state.absolute() / "tokenbus/imports" / hashlib.sha256(call).hexdigest()[:20]
+
+
+def _lock(home: Path) -> int:
+    """The folder's descriptor, once no other process uses the folder."""
+    while True:
+        try:
+            home.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise TokenbusError(
+                f"cannot keep the import's progress in {home}: {error.strerror}; set XDG_STATE_HOME"
+            ) from None
+        with suppress(FileNotFoundError):  # its last holder has just removed it
+            folder = os.open(home, os.O_RDONLY)
+            try:
+                try:
+                    fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    log.info("waiting for the same import in another process")
+                    fcntl.flock(folder, fcntl.LOCK_EX)
+                if os.path.samestat(os.fstat(folder), home.stat()):
+                    return os.dup(folder)
+            finally:
+                os.close(folder)
+
+
+def _status(project: Project) -> RunStatus | None:
+    with suppress(UsageError):  # there is no run yet
+        status: RunStatus = project.status(NAME)
+        return status
+    return None
+
+
+def _is_over(project: Project) -> bool:
+    """A failed import is given up, unless MongoDB broke off after some ranges had been loaded."""
+    status = _status(project)
+    if status is None or status.state != "held":
+        return status is None or status.state != "running"
+    loads = next((step for step in status.steps if step.name.endswith(".load")), None)
+    if loads is None:
+        return True
+    if loads.done and all(_MAY_PASS.search(failure.error) for failure in status.failures):
+        log.info("the ranges that were loaded are kept; the same call goes on with the rest")
+        return False
+    from tokenbus.consumers.mongo_import import steps
+
+    steps.abandon(project.stores.database("target"), project.stores.ledger.id)
+    return True
+
+
+@contextmanager
+def opened(config: Config, vars: Mapping[str, Any]) -> Iterator[Project]:
+    """The project in which to run `NAME` with the id `NAME`, and so to resume what a crash has left."""
+    home = _home(config, vars)
+    folder = _lock(home)
+    try:
+        with Project(config.at(config.root, home=home)) as project:
+            if any(home.iterdir()) and (status := _status(project)):
+                log.info("resuming the import that began at %s", f"{status.started:%Y-%m-%d %H:%M:%S} UTC")
+                project.retry(NAME)
+            try:
+                yield project
+            finally:
+                with suppress(TokenbusError):  # then the next call finds the run, and cleans up
+                    if _is_over(project):
+                        project.close()
+                        gone = home.rename(home.with_suffix(f".{os.getpid()}"))  # at once, unlike its files
+                        shutil.rmtree(gone)
+    finally:
+        os.close(folder)
+
+
+def preview(config: Config, vars: Mapping[str, Any]) -> dict[str, Any]:
+    from tokenbus.consumers.mongo_import.preview import preview
+
+    portal = Portal()
+    try:
+        return portal.call(preview(config, config.step(NAME), partial(variables.lookup, vars)))
+    except TokenbusError as error:
+        raise (UsageError if error.exit_status == 2 else TokenbusError)(config.redact(str(error))) from None
+    finally:
+        portal.close()
+
+
+class _Blocking(Generic[P, T]):
+    """Call it to block, or await its `aio`, as with the commands of a Project."""
+
+    def __init__(self, function: Callable[P, T]) -> None:
+        self._function = function
+        update_wrapper(self, function)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._function(*args, **kwargs)
+
+    async def aio(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.to_thread(self._function, *args, **kwargs)
+
+
+@_Blocking
+def import_collection(
+    uri: str,
+    collection: str,
+    *,
+    to: str,
+    vars: Mapping[str, Any] | None = None,
+    processes: int | None = None,
+    dry_run: bool = False,
+    observer: Observer | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Import a collection into the database at the URL `to`. `settings` are those of `MongoImport`.
+
+    Gives the summary, or raises a TokenbusError and leaves the table as it was. The same call resumes
+    after a crash. A dry run writes nothing, and gives the query, the columns and the plan.
+    """
+    vars = vars or {}
+    config = configure(uri, collection, to, vars, **settings)
+    if dry_run:
+        return preview(config, vars)
+    with opened(config, vars) as project:
+        status = project.run(NAME, vars=vars, id=NAME, processes=processes, observer=observer)
+        if not status.ok:
+            raise TokenbusError(status.cause or "the import was stopped; the same call resumes it")
+    return {**status.summaries[-1], "warnings": status.warnings}

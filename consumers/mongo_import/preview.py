@@ -1,0 +1,95 @@
+"""A dry run: the query, the columns and the plan of an import. It writes nothing."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bson import json_util
+
+from tokenbus.backends.sql import connect
+from tokenbus.consumers.mongo_import import planning, source
+from tokenbus.consumers.mongo_import.catalog import History
+from tokenbus.consumers.mongo_import.columns import Schema
+from tokenbus.consumers.mongo_import.query import Lookup
+from tokenbus.consumers.mongo_import.steps import connected
+from tokenbus.contracts.config import Config
+from tokenbus.contracts.profile import Profile
+
+
+async def preview(config: Config, profile: Profile, variable: Lookup) -> dict[str, Any]:
+    settings = profile.mongo_import
+    assert settings is not None
+    what = f'the connection "{settings.target}"'
+    database = connect(config.connection(settings.target), what)
+    with tempfile.TemporaryDirectory() as folder:
+        if database.engine.name == "sqlite" and not Path(str(database.engine.url.database)).exists():
+            database = connect(f"sqlite:///{folder}/empty.db", what)  # opening the file would create it
+        try:
+            query, collection = (
+                planning.read_query(settings, variable),
+                planning.source(config, settings, variable),
+            )
+            with connected(database) as catalog:
+                target = catalog.target
+                table = planning.locate(target, *planning.table_name(settings, variable))
+                history = planning.history(catalog, table) if catalog.exists() else History()
+                schema = Schema(target, table, history.columns)
+                target.db.rollback()  # no lock is held while MongoDB reads
+                found = await planning.survey(settings, collection, query, type(target), history)
+                layout = planning.lay_out(settings, found, schema, target)
+        finally:
+            source.disconnect()
+            database.engine.dispose()
+    query = found.query
+    facts: dict[str, Any] = {
+        "source": collection.name,
+        "query": json_util.dumps(query.filter if query.pipeline is None else query.pipeline),
+        "limit": query.limit,
+        "table": table.name,
+        "exists": schema.exists,
+        "mode": settings.mode,
+        "columns": [
+            {
+                "name": column.name,
+                "type": column.type,
+                "sql": column.limits.sql if column.limits else target.types[column.type],
+                "field": ".".join(layout.path(column)),
+            }
+            for column in layout.columns
+        ],
+        "ranges": len(found.tokens),
+        "documents": found.estimate,
+        "warnings": planning.warnings(settings, collection, found),
+    }
+    return facts | {"text": _text(facts, found.whole)}
+
+
+def _quoted(name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)
+
+
+def _text(facts: Mapping[str, Any], whole: str | None) -> str:
+    kind = "pipeline" if facts["query"].startswith("[") else "filter"
+    limit = f", at most {facts['limit']:,} documents" * bool(facts["limit"])
+    state = "exists" if facts["exists"] else "would be created"
+    width = max(len(_quoted(column["name"])) for column in facts["columns"])
+    plan = f"{facts['ranges']:,} range{'s' * (facts['ranges'] != 1)} of _id"
+    if facts["documents"] is not None:
+        plan += f", over about {facts['documents']:,} documents"
+    return "\n".join(
+        [
+            f"query: {facts['source']} with the {kind} {facts['query']}{limit}",
+            f"table: {_quoted(facts['table'])}, which {state} ({facts['mode']})",
+            "columns, as far as the sample shows:",
+            *(
+                f"  {_quoted(column['name']):{width}}  {column['sql']}"
+                + f" ({column['type']})" * (column["type"] != column["sql"].lower())
+                + f", from {_quoted(column['field'])}" * (column["field"] != column["name"])
+                for column in facts["columns"]
+            ),
+            f"plan: one job, since {whole}" if whole else f"plan: {plan}",
+            *(f"warning: {warning}" for warning in facts["warnings"]),
+        ]
+    )

@@ -1,0 +1,209 @@
+"""What an import does to a table that is there already, and beside other imports."""
+
+import threading
+from datetime import datetime
+
+import bson
+import pytest
+import sqlalchemy as sa
+
+from tests.mongo_import.oracle import assert_holds
+from tests.mongo_import.world import World, numbered
+from tests.servers.base import fresh_name
+from tokenbus.contracts.errors import DataError, UsageError
+
+
+def versions(world, version, count=3):
+    return world.fill(*({"_id": n, "n": n, "v": version} for n in range(count)))
+
+
+def indexes(world):
+    return [index["name"] for index in sa.inspect(world.database.engine).get_indexes("things")]
+
+
+def test_the_modes(world):
+    versions(world, 1)
+    world.run()
+    versions(world, 2, count=2)
+    world.run(mode="upsert")
+    assert world.values("n, v") == [(0, 2), (1, 2), (2, 1)]
+    world.run(mode="append")
+    assert world.values("n, v") == [(0, 2), (0, 2), (1, 2), (1, 2), (2, 1)]
+    world.run()
+    assert world.values("n, v") == [(0, 2), (1, 2)]
+    assert world.tables() == ["things"]
+
+
+def test_replace_keeps_indexes_views_and_other_columns(world):
+    world.fill({"_id": 0, "n": 0, "v": 1, "gone": "x"})
+    world.run()
+    world.sql("CREATE INDEX by_n ON things (n)", "CREATE VIEW seen AS SELECT n FROM things")
+    world.sql("ALTER TABLE things ADD COLUMN mine integer DEFAULT 7")
+    versions(world, "widened")
+    world.run()
+    assert world.values("n", "seen") == [(0,), (1,), (2,)]
+    assert world.values("DISTINCT v, gone, mine") == [("widened", None, 7)]
+    assert indexes(world) == ["by_n"]
+
+
+@pytest.mark.parametrize("world", ["postgres", "mariadb"], indirect=True)
+def test_replace_keeps_grants(world):
+    versions(world, 1)
+    world.run()
+    user = fresh_name()
+    world.sql(f"CREATE USER {user}", f"GRANT SELECT ON things TO {user}")
+    try:
+        versions(world, "widened")
+        world.run()
+        granted = "SELECT table_name, privilege_type FROM information_schema.table_privileges"
+        assert world.sql(f"{granted} WHERE position('{user}' IN grantee) > 0") == [("things", "SELECT")]
+    finally:
+        world.sql("DROP TABLE things", f"DROP USER {user}")
+
+
+@pytest.mark.parametrize("world", ["postgres"], indirect=True)
+def test_a_view_that_blocks_a_widening_is_named(world):
+    versions(world, 1)
+    world.run()
+    world.sql("CREATE VIEW report AS SELECT v FROM things")
+    versions(world, "text")
+    with pytest.raises(DataError, match=r'"v" must widen from integer to text, but view report'):
+        world.run()
+    assert world.values("DISTINCT v") == [(1,)]
+
+
+@pytest.mark.parametrize("world", ["postgres"], indirect=True)
+def test_an_older_snapshot_still_sees_the_old_rows(world):
+    versions(world, 1)
+    world.run()
+    with world.database.engine.connect().execution_options(isolation_level="REPEATABLE READ") as reader:
+        reader.exec_driver_sql("SELECT 1")
+        versions(world, 2)
+        world.run()
+        assert reader.exec_driver_sql("SELECT v FROM things").all() == [(1,)] * 3
+
+
+def test_a_view_as_target_is_refused(world):
+    versions(world, 1)
+    world.run()
+    world.sql("CREATE VIEW seen AS SELECT n FROM things")
+    with pytest.raises(UsageError, match='"seen" is a view'):
+        world.run(table="seen")
+    assert world.tables() == ["things"]
+
+
+@pytest.mark.parametrize("world", ["postgres", "mariadb"], indirect=True)
+def test_a_schema_and_variables_in_the_name(world):
+    versions(world, 1)
+    schema = fresh_name()
+    try:
+        world.run({"region": 'a.b"; --%'}, table=f"{schema}.things_{{region}}")
+        assert sa.inspect(world.database.engine).get_table_names(schema) == ['things_a.b"; --%']
+    finally:
+        world.sql(f"DROP SCHEMA IF EXISTS {schema}" + " CASCADE" * (world.dialect == "postgresql"))
+
+
+def test_a_users_table_takes_what_fits_and_refuses_the_rest(world):
+    stamp = {"postgresql": "timestamp(0)", "mysql": "datetime", "sqlite": "datetime"}[world.dialect]
+    world.sql(
+        "CREATE TABLE things (_id varchar(5) PRIMARY KEY, "
+        f"n smallint, price numeric(6, 2), name varchar(3), at {stamp})"
+    )
+    fits = {"_id": "first", "n": 1.0, "price": bson.Decimal128("12.50"), "name": "abc"}
+    world.fill(fits | {"at": datetime(2024, 1, 1)})
+    world.run()
+    misfits = [("n", 0.5), ("n", "1"), ("name", 1), ("at", 5), ("price", bson.Decimal128("0." + "1" * 30))]
+    if world.dialect != "sqlite":  # which has no sizes
+        misfits += [("n", 40_000), ("price", 0.125), ("price", 10_000), ("name", "abcd"), ("name", "abc ")]
+        misfits += [("at", datetime(2024, 1, 1, 0, 0, 0, 1000))]
+    for field, value in misfits:
+        world.fill(fits, {"_id": "last", field: value})
+        with pytest.raises(DataError, match=f'_id "last", field "{field}"'):
+            world.run(sample=1)
+    assert [(n, float(price), name) for n, price, name in world.values("n, price, name")] == [
+        (1, 12.5, "abc")
+    ]
+
+
+def test_a_users_constraint_fails_the_import_and_changes_no_row(world):
+    world.sql("CREATE TABLE things (n bigint UNIQUE)", "INSERT INTO things VALUES (9)")
+    world.fill({"n": 1}, {"n": 1})
+    with pytest.raises(DataError, match="the target database refused the import"):
+        world.run()
+    assert world.values("n") == [(9,)]
+
+
+def test_two_documents_that_an_upsert_would_merge_are_an_error(world):
+    world.fill({"_id": 1, "parts": [1, 2]})
+    with pytest.raises(DataError, match="two documents have the _id 1"):
+        world.run(mode="upsert", pipeline='[{"$unwind": "$parts"}]')
+
+
+def test_replace_does_not_cascade_into_another_table(world):
+    world.sql(
+        "CREATE TABLE things (_id bigint PRIMARY KEY, n bigint, v bigint)",
+        "CREATE TABLE notes (thing bigint, FOREIGN KEY (thing) REFERENCES things (_id) ON DELETE CASCADE)",
+    )
+    versions(world, 1)
+    world.run()
+    world.sql("INSERT INTO notes VALUES (1)")
+    versions(world, 2, count=2)
+    world.run()
+    versions(world, 3, count=1)
+    with pytest.raises(DataError, match='the table "notes" refers to rows'):
+        world.run()
+    assert (world.values("n, v"), world.values("thing", "notes")) == ([(0, 2), (1, 2)], [(1,)])
+
+
+@pytest.mark.parametrize("mode", ["replace", "upsert"])
+def test_an_older_run_never_replaces_a_newer_ones_rows(world, mode):
+    versions(world, "older")
+    older = world.begin().plan(mode=mode).load()
+    versions(world, "newer", count=2)
+    world.run(mode=mode)
+    assert "newer run" in older.finish()["warnings"][0]
+    assert world.values("n, v") == [(0, "newer"), (1, "newer")] + [(2, "older")] * (mode == "upsert")
+    assert world.tables() == ["things"]
+
+
+def test_imports_of_one_table_at_the_same_time(world):
+    versions(world, 1, count=20)
+    published = []
+
+    def append():
+        with World(world.mongo_url, world.target_url) as other:
+            other.open_scopes = world.open_scopes
+            published.append(other.run(mode="append", chunk_rows=7)["published"])
+
+    threads = [threading.Thread(target=append) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert published == [True] * 3
+    assert (len(world.rows()), world.tables()) == (60, ["things"])
+
+
+def test_parts_with_different_fields_and_types_fill_one_table(world):
+    documents = world.fill(*numbered([{"v": 1, "a": True}, {"v": 0.5, "b": "x"}, {"v": 2**60, "a": "y"}]))
+    scope = world.begin()
+    for n in range(3):
+        scope.plan({"n": n}, filter='{"n": {n}}')
+    scope.load().finish()
+    assert_holds(world, documents)
+
+
+def test_an_unfinished_import_changes_no_row_and_leaves_nothing_for_good(world):
+    versions(world, 1)
+    world.run()
+    versions(world, 2)
+    assert not world.begin().plan(chunk_rows=1).load().finish(cancelled=True)["published"]
+    assert not world.begin().plan(chunk_rows=1).load(2).finish()["published"]
+    assert (world.values("DISTINCT v"), world.tables()) == ([(1,)], ["things"])
+
+    abandoned = world.begin().plan().load()
+    world.run(table="other")
+    assert len(world.tables()) == 3
+    world.open_scopes.remove(abandoned.id)
+    world.run(table="other")
+    assert (world.values("DISTINCT v"), world.tables()) == ([(1,)], ["other", "things"])
