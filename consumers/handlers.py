@@ -34,8 +34,8 @@ def describe(error: BaseException, step: Step) -> Failed:
         shown = trace(error)
         return Failed(str(error), shown if shown.startswith("Traceback") else None)
     message = "".join(traceback.format_exception_only(error)).strip()
-    if isinstance(error, UnicodeError):
-        message += f"\n{explain(error, step.encoding)}"
+    if isinstance(error, UnicodeError) and (hint := explain(error, step.encoding)):
+        message += f"\n{hint}"
     return Failed(message, trace(error))
 
 

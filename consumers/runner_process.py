@@ -4,6 +4,7 @@ import atexit
 import faulthandler
 import fcntl
 import gc
+import io
 import mmap
 import os
 import pickle
@@ -93,6 +94,8 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     faulthandler.enable()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # under LANG=C, printing "é" must not fail a job
+        sys.stdout.reconfigure(errors="backslashreplace")
 
     memory = mmap.mmap(shared, 0)
     config, names, worker, path = pickle.loads(memory[mmap.PAGESIZE :])

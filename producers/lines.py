@@ -1,25 +1,36 @@
 """Read the lines of a `--tokens` or `--lines` input."""
 
+import io
 from collections.abc import Iterator
 from typing import BinaryIO
 
 from tokenbus.contracts.errors import DataError
-from tokenbus.producers.recode import Decoder
+from tokenbus.producers.recode import Decoder, WrongEncoding
+from tokenbus.producers.unpack import unpacked
 
 MAX_LINE = 512 * 1024
 
 
-def read_lines(stream: BinaryIO, encoding: str, what: str) -> Iterator[list[bytes]]:
+def read_lines(stream: BinaryIO, encoding: str | None, what: str) -> Iterator[list[bytes]]:
     """Give blocks of the lines that are not blank, as UTF-8, without line ends or BOM and untrimmed.
 
+    An archive is unpacked. `encoding` is the profile's, or None for a topic that is no profile's.
     `what` names the input in errors.
     """
     try:
-        for lines in _all_lines(stream, encoding):
+        for lines in _all_lines(_plain(stream), encoding or "utf-8"):
             if filled := list(filter(bytes.strip, lines)):
                 yield filled
     except DataError as error:
+        if isinstance(error, WrongEncoding) and not encoding:
+            raise DataError(f"{what}: {error.cause}; save the file as UTF-8") from None
         raise DataError(f"{what}: {error}") from None
+
+
+def _plain(stream: BinaryIO) -> BinaryIO:
+    """A file that its caller has begun to read goes on from there."""
+    at_start = isinstance(stream, io.IOBase) and stream.seekable() and not stream.tell()
+    return unpacked(stream, None) if at_start else stream
 
 
 def _all_lines(stream: BinaryIO, encoding: str) -> Iterator[list[bytes]]:

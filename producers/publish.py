@@ -147,12 +147,12 @@ class Publisher:
             headers=headers,
             variables=variables.pack(what.vars),
         )
-        await asyncio.to_thread(self._record, fanout, what, step.encoding if step else "utf-8")
+        await asyncio.to_thread(self._record, fanout, what, step.encoding if step else None)
         if deliver:
             await self._relay.deliver(fanout)
         return run
 
-    def _record(self, fanout: FanOut, what: Publication, encoding: str) -> None:
+    def _record(self, fanout: FanOut, what: Publication, encoding: str | None) -> None:
         ledger = self._stores.ledger
         if what.id:
             with ledger.read() as tx:
@@ -178,16 +178,17 @@ class Publisher:
             tx, [s for s in steps if fanout.target.topic in s.subscribe and s.start == "earliest"]
         )
 
-    def _filled(self, fanout: FanOut, what: Publication, encoding: str, holder: str) -> FanOut:
+    def _filled(self, fanout: FanOut, what: Publication, setting: str | None, holder: str) -> FanOut:
+        encoding = setting or "utf-8"
         with opened(what.data, encoding) as source:
             if what.lines:
                 name = str(what.data) if isinstance(what.data, os.PathLike) else "the input"
-                lines = spool.write(self._stores, holder, read_lines(source, encoding, name))
+                lines = spool.write(self._stores, holder, read_lines(source, setting, name))
                 fanout = replace(fanout, form="lines", encoding=None if encoding == "utf-8" else encoding)
                 return _with_spool(fanout, lines)
             if what.tokens is not None:
                 fanout = replace(fanout, form="tokens", token_variable=variables.called("token"))
-                fanout = _with_spool(fanout, self._tokens(what.tokens, encoding, holder))
+                fanout = _with_spool(fanout, self._tokens(what.tokens, setting, holder))
             head = bytearray()
             while len(head) <= limits.EVENT_BYTES and (more := source.read(limits.EVENT_BYTES + 1)):
                 head += more
@@ -203,11 +204,11 @@ class Publisher:
                 shutil.copyfileobj(source, sink, 1024 * 1024)
             return replace(fanout, payload=name)
 
-    def _tokens(self, tokens: Tokens, encoding: str, holder: str) -> spool.Spool:
+    def _tokens(self, tokens: Tokens, encoding: str | None, holder: str) -> spool.Spool:
         if not isinstance(tokens, os.PathLike) and not hasattr(tokens, "read"):
             return spool.tokens(self._stores, holder, tokens, "tokens")
         name = str(tokens) if isinstance(tokens, os.PathLike) else "the token file"
-        with opened(tokens, encoding) as source:
+        with opened(tokens, "utf-8") as source:
             trimmed = (
                 line.decode().strip() for block in read_lines(source, encoding, name) for line in block
             )

@@ -23,6 +23,19 @@ _BOMS = (
 # Without a BOM, wide text is often valid in a narrow encoding, and would arrive full of NULs.
 _WIDE = {"utf-16-le": rb"(?:[^\0]\0){2}", "utf-16-be": rb"(?:\0[^\0]){2}"}
 _WIDE |= {"utf-32-le": rb"[^\0]\0\0\0", "utf-32-be": rb"\0\0\0[^\0]"}
+# Any bytes are valid in these, so UTF-8 would arrive as "MÃ¼ller", and nothing would fail.
+_WESTERN = ("cp1250", "cp1252", "iso8859-1", "iso8859-15")
+_GARBLED = re.compile(rb"\xc3[\x9f\xa1-\xba\xbc]|\xe2\x80|\xe2\x82\xac")
+HEAD = 64 * 1024
+"""How much of a file's start `text_start` wants to see."""
+
+
+class WrongEncoding(DataError):
+    """`cause` is the message without its advice, for input that has no encoding setting."""
+
+    def __init__(self, cause: str, advice: str) -> None:
+        super().__init__(f"{cause}; {advice}")
+        self.cause = cause
 
 
 def recode(sources: Iterable[BinaryIO], sink: BinaryIO, source_encoding: str, target_encoding: str) -> None:
@@ -55,11 +68,11 @@ def recode(sources: Iterable[BinaryIO], sink: BinaryIO, source_encoding: str, ta
 def text_reader(stream: BinaryIO, encoding: str) -> TextIO:
     """Read a stream as text, without its BOM and with its line ends as they are."""
     if stream.seekable():
-        head = stream.read(MAGIC_LENGTH)
+        head = stream.read(HEAD)
         stream.seek(-len(head), io.SEEK_CUR)
     else:
         stream = buffered = io.BufferedReader(stream)  # type: ignore[type-var]
-        head = buffered.peek(MAGIC_LENGTH)
+        head = buffered.peek(HEAD)
     try:
         codec, bom = text_start(head, encoding)
     except DataError:
@@ -70,13 +83,18 @@ def text_reader(stream: BinaryIO, encoding: str) -> TextIO:
     return io.TextIOWrapper(stream, codec, newline="")
 
 
-def explain(error: UnicodeError, encoding: str) -> str:
-    """Say in one line which setting a handler's UnicodeError may be about."""
-    if isinstance(error, UnicodeEncodeError):
-        return _misfit(error, encoding, "")
-    if isinstance(error, UnicodeDecodeError):
-        return _unreadable(error, encoding, "")
-    return f'the text is not {encoding}; set encoding to the one that it was saved in, such as "utf-8"'
+def explain(error: UnicodeError, encoding: str) -> str | None:
+    """Name the setting behind a handler's UnicodeError. None if it comes from another encoding."""
+    if not isinstance(error, UnicodeEncodeError | UnicodeDecodeError):
+        return None
+    wrong = error.object[error.start : error.end]
+    try:
+        wrong.encode(encoding) if isinstance(wrong, str) else wrong.decode(encoding)
+    except UnicodeError:
+        if isinstance(error, UnicodeEncodeError):
+            return _misfit(error, encoding, "")
+        return str(_unreadable(error, encoding, ""))
+    return None
 
 
 def text_start(head: bytes, encoding: str) -> tuple[str, int]:
@@ -104,7 +122,18 @@ def text_start(head: bytes, encoding: str) -> tuple[str, int]:
         for wide, pattern in _WIDE.items():
             if re.match(pattern, head):
                 raise _saved_as(wide, encoding, "has the NUL bytes of")
+    if name in _WESTERN and (garbled := _GARBLED.search(head)) and _is_utf8(head):
+        line = count_line_breaks(head[: garbled.start()].decode("latin-1")) + 1
+        raise _saved_as("utf-8", encoding, "has the byte sequences of", line)
     return name, 0
+
+
+def _is_utf8(head: bytes) -> bool:
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def count_line_breaks(text: str) -> int:
@@ -135,7 +164,7 @@ class Decoder:
                 text = decoder.decode(data, final=not data)
             except UnicodeDecodeError as error:
                 before = error.object[: error.start].decode(self._codec, "replace")
-                raise DataError(_unreadable(error, self._encoding, self.position(before))) from None
+                raise _unreadable(error, self._encoding, self.position(before)) from None
             if text:
                 yield text
                 self._lines, self._columns = self._after(text)
@@ -160,8 +189,9 @@ class Decoder:
         return self._lines + count_line_breaks(text) - split_crlf, len(text) - last - 1
 
 
-def _saved_as(actual: str, encoding: str, sign: str) -> DataError:
-    return DataError(f'line 1 {sign} {actual}, but is read as {encoding}; set encoding = "{actual}"')
+def _saved_as(actual: str, encoding: str, sign: str, line: int = 1) -> DataError:
+    cause = f"line {line:,} {sign} {actual}, but is read as {encoding}"
+    return WrongEncoding(cause, f'set encoding = "{actual}"')
 
 
 def _misfit(error: UnicodeEncodeError, encoding: str, where: str) -> str:
@@ -172,9 +202,9 @@ def _misfit(error: UnicodeEncodeError, encoding: str, where: str) -> str:
     return f'{shown}{where} has no place in {encoding}; set encoding = "utf-8"'
 
 
-def _unreadable(error: UnicodeDecodeError, encoding: str, where: str) -> str:
+def _unreadable(error: UnicodeDecodeError, encoding: str, where: str) -> DataError:
     likely = "cp1252" if codecs.lookup(encoding).name.startswith("utf-8") else "utf-8"
-    return (
-        f"byte 0x{error.object[error.start]:02X}{where} is not valid {encoding}; "
-        f'set encoding to the one that the file was saved in, such as encoding = "{likely}"'
+    return WrongEncoding(
+        f"byte 0x{error.object[error.start]:02X}{where} is not valid {encoding}",
+        f'set encoding to the one that the file was saved in, such as encoding = "{likely}"',
     )

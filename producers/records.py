@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from tokenbus.contracts.errors import DataError
-from tokenbus.producers.recode import count_line_breaks, text_start
-from tokenbus.producers.unpack import MAGIC_LENGTH
+from tokenbus.producers.recode import HEAD, count_line_breaks, text_start
 
 MAX_LINE = 32 * 1024 * 1024
 _BLOCK = 256 * 1024
@@ -28,7 +27,7 @@ class Records:
     def __init__(self, stream: BinaryIO, encoding: str) -> None:
         self._stream = stream
         stream.seek(0)
-        codec, self.bom = text_start(stream.read(MAGIC_LENGTH), encoding)
+        codec, self.bom = text_start(stream.read(HEAD), encoding)
         self._newline = "\n".encode(codec)
         self._width = len(self._newline)
         # In these, a line break or a quote is another byte, or its byte also occurs inside characters.

@@ -42,7 +42,7 @@ def is_packed(stream: BinaryIO) -> bool:
 def unpacked(stream: BinaryIO, limit: int | None) -> BinaryIO:
     """Give a forward-only reader of an archive's content, or the stream itself if it is no archive.
 
-    Closing the reader closes `stream`. Damage, and content past `limit` bytes, raise DataError when read.
+    `stream` stays open. Damage, and content past `limit` bytes, raise DataError when read.
     """
     kind = _packing_of(stream)
     if kind is None:
@@ -51,7 +51,7 @@ def unpacked(stream: BinaryIO, limit: int | None) -> BinaryIO:
         limit = max(_ALWAYS_ALLOWED, _RATIO * stream.seek(0, io.SEEK_END))
         stream.seek(0)
     blocks = _unzip(stream, limit) if kind == "zip" else _decompress(stream, kind)
-    return io.BufferedReader(_Reader(_checked(blocks, kind, limit), stream), _BLOCK)
+    return io.BufferedReader(_Reader(_checked(blocks, kind, limit)), _BLOCK)
 
 
 def _packing_of(stream: BinaryIO) -> str | None:
@@ -167,9 +167,8 @@ def _read_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Iterator[by
 
 
 class _Reader(io.RawIOBase):
-    def __init__(self, blocks: Generator[bytes, None, None], source: BinaryIO) -> None:
+    def __init__(self, blocks: Generator[bytes, None, None]) -> None:
         self._blocks = blocks
-        self._source = source
         self._rest = memoryview(b"")
         self._failure: Exception | None = None
 
@@ -193,5 +192,4 @@ class _Reader(io.RawIOBase):
 
     def close(self) -> None:
         self._blocks.close()
-        self._source.close()
         super().close()

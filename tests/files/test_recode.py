@@ -121,3 +121,27 @@ def test_a_handlers_error_is_explained():
     with pytest.raises(UnicodeError) as writing:
         "5 €".encode("latin-1")
     assert explain(writing.value, "latin-1") == '"€" has no place in latin-1; set encoding = "utf-8"'
+
+
+def test_an_error_of_another_encoding_is_not_laid_on_the_profiles():
+    with pytest.raises(UnicodeError) as writing:
+        "café".encode("ascii")
+    with pytest.raises(UnicodeError) as reading:
+        b"caf\xe9 au lait".decode()
+    assert explain(writing.value, "utf-8") is explain(reading.value, "cp1252") is None
+
+
+@pytest.mark.parametrize("text", ["Müller", "5 €", "O’Brien", "Straße"])
+@pytest.mark.parametrize("encoding", ["cp1252", "latin-1"])
+def test_utf8_is_not_garbled_by_a_western_encoding(text, encoding):
+    data = f"name\r\nAna\r\n{text}".encode()
+    message = f'^line 3 has the byte sequences of utf-8, but is read as {encoding}; set encoding = "utf-8"'
+    with pytest.raises(DataError, match=message):
+        convert([data], encoding, "utf-16")
+    with pytest.raises(DataError, match=message):
+        text_reader(io.BytesIO(data), encoding)
+
+
+@pytest.mark.parametrize("text", ["“IRMÃ”", "IRMÃ”", "CAFÉ”", "Müller, once saved as MÃ¼ller"])
+def test_western_text_that_resembles_utf8_is_read(text):
+    assert convert([text.encode("cp1252")], "cp1252", "utf-8") == text.encode()

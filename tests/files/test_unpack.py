@@ -53,7 +53,7 @@ def test_content_arrives_whole(kind, size):
     assert stream.tell() == 0
     with unpacked(stream, None) as content:
         assert content.read() == data
-    assert stream.closed
+    assert not stream.closed
 
 
 @pytest.mark.parametrize("text", [b"", b"PK", b"PK;name\n1;a\n", b"BZh", b"BZh91 is a postcode", b"\x1f"])
