@@ -129,15 +129,26 @@ def insert(bench, size):
     yield Topic(bench, "insert", size).contenders()
 
 
-@bus_row("batch", "Batches of 500 from Kafka", 300_000, "events", goals={SQLITE: 2, POSTGRES: 2})
+@bus_row("batch", "Batches of 500 from Kafka", 1_000_000, "events", goals={SQLITE: 2, POSTGRES: 2})
 def batch(bench, size):
     yield Topic(bench, "batch", size).contenders()
 
 
 @bus_row(
-    "publish", "A fan-out published to Kafka, acknowledged", 300_000, "messages", goals={"Tokenbus": 1.5}
+    "publish", "A fan-out published to Kafka, acknowledged", 1_000_000, "messages", goals={"Tokenbus": 1.5}
 )
 def publish(bench, size):
+    yield publishers(bench, size, "enveloped")
+
+
+@bus_row(
+    "publish-bare", "The same, while the peers send bare tokens with no id or counter", 1_000_000, "messages"
+)
+def publish_bare(bench, size):
+    yield publishers(bench, size, "bare")
+
+
+def publishers(bench, size, form):
     def checked(sample, topic):
         expect("records, with one to warm up", records(bench.kafka, topic), size + 1)
         return sample
@@ -152,6 +163,7 @@ def publish(bench, size):
             peer_python(*PEERS),
             PROGRAMS / "peer_publish.py",
             tool,
+            form,
             bench.kafka.bootstrap,
             topic,
             size,
@@ -160,4 +172,8 @@ def publish(bench, size):
         sample.seconds = float(sample.output)
         return checked(sample, topic)
 
-    yield {"Tokenbus": tokenbus, "Quix Streams": partial(peer, "quix"), "aiokafka": partial(peer, "aiokafka")}
+    return {
+        "Tokenbus": tokenbus,
+        "Quix Streams": partial(peer, "quix"),
+        "aiokafka": partial(peer, "aiokafka"),
+    }

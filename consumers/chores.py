@@ -26,12 +26,15 @@ async def evict(stores: Stores, step: Step, runner: str) -> None:
 async def take_over(stores: Stores, worker: str, steps: dict[str, Step], *, locked_out: bool) -> bool:
     """Free the work of workers that are dead or silent. True if there was any."""
     ledger = stores.ledger
-    for other, process, silent in await ledger.reading(workers.others, worker):
+    others = await ledger.reading(workers.others, worker)
+    if locked_out and stores.config.ledger_url.startswith("sqlite"):  # PostgreSQL frees such a lock itself
+        for _, process, silent in others:
+            if silent and process.frozen:
+                log.warning("process %d is frozen while the ledger is locked; ending it", process.pid)
+                process.kill()
+    for other, process, _ in others:
         if process.gone:
             await ledger.writing(workers.leave, other)
-        elif silent and locked_out and process.frozen:  # it may hold the lock of a SQLite ledger
-            log.warning("process %d is frozen while the ledger is locked; ending it", process.pid)
-            process.kill()
     freed, outage = 0, None
     for epoch, group, runner in await ledger.reading(workers.lapsed, list(steps)):
         await asyncio.to_thread(kill_stray, runner)

@@ -28,6 +28,9 @@ class Outages:
             )
         self._clear(before)
 
+    def has_seen(self, witness: Hashable) -> bool:
+        return witness in self._seen_by
+
     def over(self, witness: Hashable) -> None:
         self._clear(self._seen_by.pop(witness, None))
 

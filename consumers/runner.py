@@ -104,12 +104,11 @@ class Runner:
         if claim.retried != self._retried and claim.retried and self.handlers.changed():
             self.restart(claim)
         self._retried = claim.retried
-        was_paused = step.name in self.paused
         self.paused.discard(step.name)
         turn = Turn(self, claim)
         turn.run()
         slot.lease = slot.epoch = 0
-        over = step.name if was_paused and step.name not in self.paused else None
+        over = step.name if step.name not in self.paused else None
         self.tell({"tally": vars(turn.tally), "failure": turn.failure, "over": over})
         return True
 

@@ -23,6 +23,7 @@ from tokenbus.producers.relay import Relay
 log = logging.getLogger("tokenbus")
 _LOOK_SECONDS = 0.1
 _PRUNE_SECONDS = 600
+_SILENCE_SECONDS = 6
 _FATES = {
     "retrying": (logging.WARNING, "it will be retried"),
     "held": (logging.ERROR, "it holds its key"),
@@ -192,28 +193,37 @@ class Worker:
 
     async def _serve(self) -> None:
         await self.outages.persist(self.stores.connect)
-        await self.outages.persist(lambda: self.stores.ledger.writing(cursors.subscribe, list(self.steps)))
+        ledger, began = self.stores.ledger, clock()
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._every(self._lease / 10, lambda: self._heartbeat(tasks)))
-            tasks.create_task(self._every(min(0.5, self._lease / 5), self._take_over))
+            # Before the first write, since a frozen worker may hold the ledger's lock.
+            tasks.create_task(self._every(min(0.5, self._lease / 5), lambda: self._take_over(began)))
+            await self.outages.persist(lambda: ledger.writing(cursors.subscribe, list(self.steps)))
+            tasks.create_task(self._every(self._lease / 10, lambda: self._heartbeat(tasks), witness=self))
             tasks.create_task(self._every(0, self._look))
-            tasks.create_task(self._every(0, self._send))
+            tasks.create_task(self._keep_sending())
+            tasks.create_task(self._every(1, self._end_pauses))
             tasks.create_task(self._every(1, lambda: chores.tidy(self.stores)))
             await asyncio.sleep(0.15)  # a short run pays neither for more processes nor for pruning
             self._crew.hire(everyone=True)
             await asyncio.sleep(5)
             await self._every(_PRUNE_SECONDS, lambda: chores.prune(self.stores))
 
-    async def _every(self, seconds: float, work: Callable[[], Awaitable[None]]) -> None:
+    async def _every(self, seconds: float, work: Callable[[], Awaitable[None]], witness: Any = None) -> None:
         while True:
-            await self.outages.persist(work)
+            await self.outages.persist(work, witness)
             await asyncio.sleep(seconds)
 
     async def _heartbeat(self, tasks: asyncio.TaskGroup) -> None:
         set_out = clock()
-        mine = await self.stores.ledger.writing(
-            workers.heartbeat, self.name, Identity.of(), self.steps, self._crew.idle
-        )
+        # A frozen server keeps its connections, so there is no error to wait for.
+        silence = (self.outages.report, self, "the ledger", "it does not answer")
+        alarm = asyncio.get_running_loop().call_later(_SILENCE_SECONDS, *silence)
+        try:
+            mine = await self.stores.ledger.writing(
+                workers.heartbeat, self.name, Identity.of(), self.steps, self._crew.idle
+            )
+        finally:
+            alarm.cancel()
         self._crew.renew(set_out)
         if not self._beat:
             self._crew.wake()
@@ -231,8 +241,8 @@ class Worker:
         self._crew.wake()
         self._changed.set()
 
-    async def _take_over(self) -> None:
-        locked_out = clock() > self._beat + min(2, self._lease / 2)
+    async def _take_over(self, began: float) -> None:
+        locked_out = clock() > (self._beat or began) + min(2, self._lease / 2)
         if await chores.take_over(self.stores, self.name, self._by_group, locked_out=locked_out):
             self._poked.set()
 
@@ -250,12 +260,23 @@ class Worker:
             self._unsent.set()
         await _wait(self._poked, _LOOK_SECONDS)
 
+    async def _end_pauses(self) -> None:
+        """A runner's outage is also over when its step has nothing left to run, thanks to another worker."""
+        for step in self.steps:
+            if self.outages.has_seen(step.name) and not await self.stores.ledger.reading(_busy, step.topic):
+                self.outages.over(step.name)
+
+    async def _keep_sending(self) -> None:
+        while True:
+            await self._unsent.wait()
+            self._unsent.clear()
+            await self.outages.persist(self._send)
+
     async def _send(self) -> None:
-        await self._unsent.wait()
-        self._unsent.clear()
         while await self._relay.round():
             self._changed.set()
         self._poked.set()
+        await self._relay.raise_if_stuck()
 
     async def is_drained(self) -> bool:
         """Nothing is running or due, and nothing was on the bus beyond the cursors that said so."""
@@ -284,6 +305,11 @@ class Worker:
         return bool(
             await ledger.reading(reports.blockers, run) and await ledger.writing(reports.blockers, run)
         )
+
+
+def _busy(tx: Tx, group: str) -> bool:
+    sql = "SELECT 1 FROM slices WHERE state IN ('ready', 'running') AND grp || '' = :grp LIMIT 1"
+    return bool(tx.value(sql, grp=group))
 
 
 def _cores() -> int:

@@ -87,7 +87,9 @@ class Transaction:
             connection.close()
 
     def forget(self, jobs: Sequence[str]) -> None:
-        """Delete receipts, once the ledger has their jobs on disk. One that stays does no harm."""
+        """End a turn: delete the receipts whose jobs the ledger has on disk. One that stays does no harm."""
+        if not jobs and not (self._connection and self._connection.in_transaction()):
+            return
         with suppress(OutageError, DBAPIError):
             try:
                 connection = self.begin()

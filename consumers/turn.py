@@ -76,7 +76,7 @@ class Turn:
         try:
             self._run_jobs()
         except _Ended:
-            if self._durable and self._context.transaction:
+            if self._context.transaction:
                 self._context.transaction.forget(self._recorded[: self._durable])
         finally:
             self._context.end_jobs()

@@ -139,24 +139,25 @@ def lane_key(fanout: FanOut, lane: int) -> bytes | None:
     return key + b"/%d" % lane if key is not None and fanout.lanes > 1 else key
 
 
-def encode(fanout: FanOut, lane: int, items: Iterable[tuple[int, bytes]]) -> list[Outgoing]:
-    """The records of one lane, from counters with their token (as JSON) or value."""
+def encode(fanout: FanOut, lane: int, counters: range, items: list[bytes]) -> list[Outgoing]:
+    """The records of one lane, from counters with their tokens (as JSON) or values."""
     is_call = fanout.form not in ("event", "lines")
     shared = [
         *_envelope(CALL_TYPE if is_call else EVENT_TYPE, fanout.run, f"/{fanout.id}/{lane}"),
         *fanout.headers,
     ]
-    key, name = lane_key(fanout, lane), fanout.id.encode() + b"-%d"
+    key, name = lane_key(fanout, lane), fanout.id.encode() + b"-"
+    numbers = json.encode(list(counters))[1:-1].split(b",")
     if is_call:
         shared.append(("content-type", b"application/json"))
         payload = b',"payload":"%s"' % fanout.payload.encode() if fanout.payload else b""
-        value = b'{"counter":%d' + payload + (b"%s}" if fanout.form == "single" else b',"token":%s}')
-        items = [(counter, value % (counter, token)) for counter, token in items]
+        value = b'{"counter":%s' + payload + (b"%s}" if fanout.form == "single" else b',"token":%s}')
+        items = list(map(value.__mod__, zip(numbers, items, strict=True)))
     elif fanout.encoding:
-        items = [(counter, line.decode().encode(fanout.encoding)) for counter, line in items]
+        items = [line.decode().encode(fanout.encoding) for line in items]
     return [
-        (key, item, [*shared, ("ce_id", name % counter), ("ce_sequence", b"%012d" % counter)])
-        for counter, item in items
+        (key, item, [*shared, ("ce_id", name + number), ("ce_sequence", number.zfill(12))])
+        for number, item in zip(numbers, items, strict=True)
     ]
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -14,17 +14,22 @@ from tokenbus.contracts.text import suggestion
 PREFIX = "MSG_CALL_"
 PLACEHOLDER = re.compile(r"\{([^\W\d]\w*(?:\.\w+)*)\}")
 
-_encode = msgspec.json.Encoder().encode
+_encoder = msgspec.json.Encoder()
+_encode = _encoder.encode
 
 
-def to_json(value: Any, what: str) -> bytes:
+def to_json(value: Any, what: str, encode: Callable[[Any], bytes] = _encode) -> bytes:
     try:
-        data = _encode(value)
+        data = encode(value)
         if b"null" in data:  # msgspec writes NaN as null, which would change the value
             json.dumps(value, allow_nan=False, default=str, skipkeys=True)
     except (TypeError, ValueError, RecursionError) as error:
         raise DataError(f"{what} is not a JSON value: {error}") from None
     return data
+
+
+def to_json_lines(values: Iterable[Any], what: str) -> list[bytes]:
+    return to_json(list(values), what, _encoder.encode_lines).splitlines()
 
 
 def pack(variables: Mapping[str, Any]) -> bytes:

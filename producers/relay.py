@@ -34,6 +34,7 @@ class Relay:
         self._partitions: dict[str, int] = {}
         self._asked: dict[str, float] = {}
         self._turns = WeakValueDictionary[object, asyncio.Lock]()
+        self._stuck: tuple[str, int, TokenbusError] | None = None
 
     async def partitions(self, topic: str) -> int:
         if time.monotonic() > self._asked.get(topic, -_TOPIC_SECONDS) + _TOPIC_SECONDS:
@@ -57,14 +58,24 @@ class Relay:
             by_topic[sending.fanout.target.topic].append(sending)
         failure = None
         for topic, sendings in by_topic.items():
+            place = sendings[0].fanout.id, sendings[0].sent
             try:
                 await self._send_topic(topic, sendings)
             except TokenbusError as error:  # one topic's trouble must not stop the others
                 await ledger.writing(outbox.give_back, self.name, topic, pause=1)
-                failure = error
+                failure = OutageError("a token list", str(error)) if isinstance(error, DataError) else error
+                self._stuck = (*place, failure)
         if failure:
-            raise OutageError("a token list", str(failure)) if isinstance(failure, DataError) else failure
+            raise failure
         return bool(taken)
+
+    async def raise_if_stuck(self) -> None:
+        """A round passes over a fan-out that has just failed, which does not mean that the outage is over."""
+        if self._stuck:
+            fanout_id, sent, failure = self._stuck
+            if await self._stores.ledger.reading(outbox.stands_at, fanout_id, sent):
+                raise failure.with_traceback(None)
+            self._stuck = None
 
     async def _send_topic(self, topic: str, sendings: list[Sending]) -> None:
         await self.partitions(topic)
@@ -113,9 +124,7 @@ class Relay:
             lane = (sending.sent + skip) % lanes
             counters = range(sending.sent + skip + 1, sending.sent + len(items) + 1, lanes)
             partition = (first + lane) % sending.partitions % self._partitions[fanout.target.topic]
-            records[partition] += messages.encode(
-                fanout, lane, zip(counters, items[skip::lanes], strict=True)
-            )
+            records[partition] += messages.encode(fanout, lane, counters, items[skip::lanes])
         sending.sent += len(items)
 
     async def deliver(self, fanout: FanOut) -> None:

@@ -12,7 +12,7 @@ from tokenbus.backends.stores import Stores
 from tokenbus.contracts import limits
 from tokenbus.contracts.errors import DataError
 from tokenbus.contracts.fanout import FanOut, Listed
-from tokenbus.contracts.variables import to_json
+from tokenbus.contracts.variables import to_json, to_json_lines
 
 INLINE_BYTES = 64 * 1024
 
@@ -75,9 +75,16 @@ def tokens(stores: Stores, holder: str, value: Any, what: str, delimiter: str = 
     return write(stores, holder, _encoded(value, f"a token of {what}"))
 
 
+def _blocks(values: Iterable[Any], what: str) -> Iterator[list[bytes]]:
+    if isinstance(values, list | tuple | range):
+        return (to_json_lines(values[at : at + 1024], what) for at in range(0, len(values), 1024))
+    lines = map(to_json, values, itertools.repeat(what))  # at once: a generator may go on to change its value
+    return iter(lambda: list(itertools.islice(lines, 128)), [])
+
+
 def _encoded(values: Iterable[Any], what: str) -> Iterator[list[bytes]]:
-    lines, count = map(to_json, values, itertools.repeat(what)), 0
-    while block := list(itertools.islice(lines, 128)):
+    count = 0
+    for block in _blocks(values, what):
         longest = max(block, key=len)
         if len(longest) > limits.TOKEN_BYTES:
             raise DataError(

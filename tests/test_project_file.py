@@ -73,7 +73,7 @@ json_values = st.recursive(
 @given(json_values, st.text(min_size=1, max_size=200).filter(str.isprintable), st.integers(1, 10**12))
 def test_a_call_keeps_its_token_run_and_counter_on_the_bus(token, run, counter):
     fanout = FanOut(id="a" * 20, run=run, target=Target("t"), form="tokens", total=counter)
-    [sent] = messages.encode(fanout, 0, [(counter, variables.to_json(token, "it"))])
+    [sent] = messages.encode(fanout, 0, range(counter, counter + 1), [variables.to_json(token, "it")])
     [message] = messages.decode([record(*sent)])
     assert (message.problem, message.token, message.run, message.counter) == (None, token, run, counter)
 

@@ -2,22 +2,27 @@
 
 import asyncio
 import time
+from bisect import bisect_left
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
+from operator import attrgetter
 from typing import Any
 
 from aiokafka import AIOKafkaClient, AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
 
 from tokenbus.backends.bus.interface import Bounds, Bus, Fetched, OutOfRangeError, Reader, TopicInfo
+from tokenbus.backends.bus.kafka_batches import whole_batches
 from tokenbus.backends.bus.kafka_client import DEADLINE, TopicRequest, client_options, reaching
 from tokenbus.backends.bus.kafka_internals import repair, set_fetch_wait, stop
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import OutageError, TokenbusError
-from tokenbus.contracts.messages import Outgoing
+from tokenbus.contracts.messages import Outgoing, Record
 
 _UNKNOWN_TOPIC, _TOPIC_EXISTS = 3, 36
 _IDLE_FETCH_MS, _BUSY_FETCH_MS = 1500, 20
+_POLL_RECORDS = 20_000
+_OFFSET = attrgetter("offset")
 _READING = {"enable_auto_commit": False, "auto_offset_reset": "none", "isolation_level": "read_committed"}
 
 
@@ -154,9 +159,10 @@ class KafkaBus(Bus):
             **self._options,
             **_READING,
             group_id=group,
+            value_deserializer=whole_batches,
             fetch_max_wait_ms=_IDLE_FETCH_MS,
             fetch_max_bytes=2 * 1024 * 1024,
-            max_partition_fetch_bytes=512 * 1024,
+            max_partition_fetch_bytes=1024 * 1024,
             retry_backoff_ms=50,
         )
         async with reaching(self.what):
@@ -208,7 +214,7 @@ class _Reader(Reader):
         set_fetch_wait(self._consumer, _BUSY_FETCH_MS if holding_back else _IDLE_FETCH_MS)
         async with reaching(self._what, timeout + 10):
             try:
-                batches = await self._consumer.getmany(*places, timeout_ms=timeout * 1000, max_records=20_000)
+                batches = await self._fetched(places, timeout)
             except errors.OffsetOutOfRangeError as error:
                 raise OutOfRangeError(f"records were deleted while they were being read: {error}") from None
             except UnicodeDecodeError:
@@ -218,8 +224,28 @@ class _Reader(Reader):
             for place in places:
                 position = await self._consumer.position(place)
                 if position != self._positions[place.partition]:
+                    records = batches.get(place, [])
+                    del records[: bisect_left(records, self._positions[place.partition], key=_OFFSET)]
                     self._positions[place.partition] = position
-                    found[place.partition] = Fetched(batches.get(place, ()), position)
+                    found[place.partition] = Fetched(records, position)
+        return found
+
+    async def _fetched(
+        self, places: list[TopicPartition], timeout: float
+    ) -> dict[TopicPartition, list[Record]]:
+        """In steps, since a few compressed batches may hold a great many records."""
+        found: dict[TopicPartition, list[Record]] = {}
+        count, step = 0, 4
+        while count < _POLL_RECORDS and (
+            more := await self._consumer.getmany(
+                *places, timeout_ms=0 if found else timeout * 1000, max_records=step
+            )
+        ):
+            for place, batches in more.items():
+                for batch in batches:
+                    found.setdefault(place, []).extend(batch.records)
+                    count += len(batch.records)
+            step = min(2 * step, 64)
         return found
 
     async def commit(self, offsets: Mapping[int, int]) -> None:

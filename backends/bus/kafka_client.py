@@ -83,7 +83,7 @@ def _explain(error: BaseException, logged: BaseException | None) -> str:
     if isinstance(cause, ConnectionRefusedError):
         return "the connection was refused"
     if cause is logged and ("closed" in str(cause) or isinstance(cause, ConnectionResetError)):
-        return "it closed the connection; check that tls and the login under [kafka] are what it expects"
+        return "it closed the connection; check tls, cert_file and the login under [kafka]"
     return str(cause) or name
 
 

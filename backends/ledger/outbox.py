@@ -88,6 +88,11 @@ def give_back(tx: Tx, sender: str, topic: str | None = None, pause: float = 0) -
     )
 
 
+def stands_at(tx: Tx, fanout_id: str, sent: int) -> bool:
+    sql = "SELECT 1 FROM fanouts WHERE id = :id AND unsent = 1 AND sent = :sent"
+    return bool(tx.value(sql, id=fanout_id, sent=sent))
+
+
 def is_on_its_way(tx: Tx, fanout_id: str) -> bool:
     """Unsent, and not because it waits for the jobs of an earlier fan-out."""
     return bool(

@@ -49,7 +49,10 @@ class Database(Server):
             self.engine.connect().close()
 
     def commit(self, connection: Connection, receipts: list[Receipt]) -> None:
-        """Insert the receipts and commit. A receipt that is there already is an IntegrityError."""
+        """Insert the receipts and commit. A receipt that is there already is an IntegrityError.
+
+        It may leave the next transaction begun, and empty.
+        """
         connection.execute(RECEIPTS.insert(), [{"job": job, "plan": plan} for job, plan in receipts])
         Connection.commit(connection)  # a job's own connection refuses it
 

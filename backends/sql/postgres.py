@@ -1,10 +1,11 @@
 """PostgreSQL, through psycopg 3."""
 
+import select
 import zlib
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, text
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy.exc import DisconnectionError, IntegrityError
 
 from tokenbus.backends.sql.database import Database, LedgerDatabase, Receipt
 from tokenbus.contracts.errors import require
@@ -27,7 +28,17 @@ _AWAY = ("08", "53", "57P", "58", "25006", "25P03")
 def _engine(url: URL, session: str, **options: Any) -> Engine:
     defaults = {name: value for name, value in _PATIENCE.items() if name not in url.query}
     arguments = {**defaults, "application_name": session}
-    return create_engine(url.set(drivername="postgresql+psycopg"), connect_args=arguments, **options)
+    engine = create_engine(url.set(drivername="postgresql+psycopg"), connect_args=arguments, **options)
+    event.listen(engine, "checkout", _refuse_if_ended)
+    return engine
+
+
+def _refuse_if_ended(driver: "psycopg.Connection[Any]", *_: object) -> None:
+    """An idle session has something to read only when the server has ended it. This costs no round trip."""
+    watch = select.poll()
+    watch.register(driver.fileno(), select.POLLIN)
+    if watch.poll(0):
+        raise DisconnectionError
 
 
 def _is_outage(error: BaseException) -> bool:
@@ -59,7 +70,7 @@ class Target(Database):
         return _is_outage(error)
 
     def commit(self, connection: Connection, receipts: list[Receipt]) -> None:
-        """Round trips are a small job's cost, so the receipt shares one with COMMIT."""
+        """Round trips are a small job's cost, so the receipt shares one with COMMIT and the next BEGIN."""
         if not self._receipts:  # in full, since a handler may change the search path
             schema = self.engine.dialect.identifier_preparer.quote_identifier(
                 self.engine.dialect.default_schema_name or "public"
@@ -70,11 +81,14 @@ class Target(Database):
         )  # both are hex digits
         driver = _driver(connection)
         idle = driver.pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE
+        chain = not idle and not connection.in_nested_transaction() and driver.isolation_level is None
+        ending = b";COMMIT;BEGIN" if chain else b"" if idle else b";COMMIT"
         try:
-            _checked(driver.pgconn.exec_(self._receipts + rows.encode() + (b"" if idle else b";COMMIT")))
+            _checked(driver.pgconn.exec_(self._receipts + rows.encode() + ending))
         except psycopg.IntegrityError as error:
             raise IntegrityError(None, None, error) from None
-        Connection.commit(connection)
+        if not chain:
+            Connection.commit(connection)
 
     def evict(self, session: str) -> None:
         end = text("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = :session")

@@ -1,0 +1,58 @@
+"""Fetching whole record batches. aiokafka spends ten times longer wrapping a record than decoding it."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from aiokafka.consumer import fetcher
+
+from tokenbus.contracts.messages import Record
+
+
+def whole_batches(value: bytes) -> bytes:
+    """As a consumer's value_deserializer, this makes it return a Batch in place of each record."""
+    return value
+
+
+class Batch(NamedTuple):
+    offset: int
+    """That of its last record."""
+    records: list[Record]
+    """The first batch of a fetch may begin before the consumer's position."""
+
+
+class _Stream:
+    """Stands for a fetch's records, and for the current batch among them, so that aiokafka still checks
+    each batch and leaves out those of aborted transactions.
+    """
+
+    def __init__(self, fetched: Any) -> None:
+        self._fetched, self.has_next = fetched, fetched.has_next
+
+    def next_batch(self) -> "_Stream":
+        self._batch = self._fetched.next_batch()
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._batch, name)
+
+    def __next__(self) -> Any:
+        return next(self._batch)
+
+    def __iter__(self) -> Iterator[Batch]:
+        if records := list(self._batch):
+            yield Batch(records[-1].offset, records)
+
+
+_usual = fetcher.PartitionRecords
+
+
+def _partition_records(place: Any, fetched: Any, *rest: Any) -> Any:
+    """The other consumers of this process stay as they are."""
+    if whole_batches not in rest:
+        return _usual(place, fetched, *rest)
+    records = _usual(place, _Stream(fetched), *rest)
+    records._consumer_record = lambda _, batch: batch
+    return records
+
+
+fetcher.PartitionRecords = _partition_records
