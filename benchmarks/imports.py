@@ -71,10 +71,11 @@ class Orders:
     def __init__(self, bench, shape, size):
         self.bench, self.size, self.uri = bench, size, bench.database(bench.mongo)
         dice = random.Random(1)
-        stream = (shape(n, dice) for n in range(size))
+        stream, self.fields = (shape(n, dice) for n in range(size)), set()
         with pymongo.MongoClient(self.uri) as client:
             while some := list(islice(stream, 20_000)):
                 client.get_default_database().orders.insert_many(some)
+                self.fields.update(*some)
             client.admin.command("fsync")  # or the first contender would pay for it
 
     def target(self, kind):
@@ -85,11 +86,13 @@ class Orders:
             server.execute("CHECKPOINT")  # nobody pays for the one before
         return self.bench.database(server)
 
-    def checked(self, sample, url):
+    def checked(self, sample, url, whole):
         engine = connect(url).engine
         with engine.connect() as db:
             found = db.exec_driver_sql("SELECT count(*), count(DISTINCT _id), sum(n) FROM orders").one()
+            columns = db.exec_driver_sql("SELECT * FROM orders LIMIT 0").keys()
         engine.dispose()
+        expect("fields with no column", self.fields - {*columns} if whole else set(), set())
         expect("rows, keys and their sum", tuple(found), (self.size, self.size, sum(range(self.size))))
         sample.count = self.size
         return sample
@@ -127,7 +130,7 @@ class Orders:
             url = self.target(kind)
             if again:
                 tool(url, *flags)
-            return self.checked(tool(url, *flags), url)
+            return self.checked(tool(url, *flags), url, whole="--pipeline" not in flags)
 
         return contender
 

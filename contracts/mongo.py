@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 ColumnType = Literal["text", "integer", "float", "decimal", "boolean", "timestamp", "uuid", "binary", "json"]
 Mode = Literal["replace", "append", "upsert"]
 
-_STRICT = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+_STRICT = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
 
 
 class DeclaredColumn(BaseModel):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from decimal import Decimal
 from typing import Any, NoReturn
 
 import msgspec
@@ -99,9 +98,11 @@ def _wide(group: Group, digits: tuple[int, int] | None) -> list[Group]:
     """Tell apart the numbers that the database's decimal type would round."""
     if not digits or not group.holdable or group.vector is None:
         return [group]
-    wide = np.ones(len(group.cells), bool)
-    if isinstance(group.vector, np.ndarray):  # a double has at most 17 digits
-        size = np.abs(group.vector)
+    if isinstance(group.vector, Spans):
+        short, _, _, exponent = values.short_decimals(group.vector)
+        wide = ~short | (exponent > digits[0] - 15) | (exponent < -digits[1])
+    else:  # a double has at most 17 digits
+        size = np.abs(np.asarray(group.vector))
         wide = (size >= 10.0 ** (digits[0] - 1)) | ((size < 10.0 ** (18 - digits[1])) & (size > 0))
     doubtful = np.flatnonzero(wide)
     numbers = map(values.exact_decimal, to_list(group.type, take(group.vector, doubtful)))
@@ -128,11 +129,10 @@ def _groups(code: int, cells: Cells, target: type[Target]) -> list[Group]:
         parts = _split(Group("double", cells, "float", real), odd)
         return [group for part in parts for group in _wide(part, target.decimal_digits)]
     if code == scan.DECIMAL:
-        exact = [values.decimal128(int.from_bytes(bits, "little")) for bits in raw.read("V16").tolist()]
-        group = Group("decimal", cells, "decimal", exact)
+        group = Group("decimal", cells, "decimal", raw)
         if not target.decimal_digits:
             return [group]
-        parts = _split(group, ~np.fromiter(map(Decimal.is_finite, exact), bool))
+        parts = _split(group, raw.read("u1", 15) & 0x78 == 0x78)  # NaN and the infinities
         return [group for part in parts for group in _wide(part, target.decimal_digits)]
     if code == scan.DATE:
         ms = raw.read("<i8")

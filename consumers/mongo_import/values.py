@@ -15,7 +15,7 @@ from tokenbus.consumers.mongo_import.spans import Array, Spans
 from tokenbus.contracts.mongo import ColumnType
 
 # Values of one column type. An array holds integers, floats, booleans or milliseconds since 1970,
-# spans hold text, JSON, UUIDs or bytes, and a list holds decimals.
+# spans hold text, JSON, UUIDs, bytes or the bits of Decimal128s, and a list holds other decimals.
 Vector = Array | Spans | list[Decimal]
 
 # Kinds are stored in the target database. A "long" is an integer that a double might round, and a
@@ -86,11 +86,20 @@ def decimal128(bits: int) -> Decimal:
     return Decimal(f"{sign}0E{(bits >> 111 & 0x3FFF) - 6176}")
 
 
+def short_decimals(bits: Spans) -> tuple[Array, Array, Array, Array]:
+    """Which Decimal128s are finite with at most 15 digits; and for those, the sign, digits and exponent."""
+    digits, high = bits.read("<i8"), bits.read("<i8", 8)
+    short = (high & (1 << 49) - 1 == 0) & (high >> 61 & 3 != 3) & (digits >= 0) & (digits < 10**15)
+    return short, high < 0, digits, (high >> 49 & 0x3FFF) - 6176
+
+
 def take(vector: Vector, which: Array) -> Vector:
     return [vector[index] for index in which.tolist()] if isinstance(vector, list) else vector[which]
 
 
 def to_list(type_: ColumnType, vector: Vector) -> list[Any]:
+    if isinstance(vector, Spans) and type_ == "decimal":
+        return [decimal128(int.from_bytes(bits, "little")) for bits in vector.read("V16").tolist()]
     if isinstance(vector, Spans):
         return vector.texts() if type_ in ("text", "json") else vector.tolist()
     return vector if isinstance(vector, list) else list(vector.tolist())

@@ -64,6 +64,18 @@ def test_hard_values_can_be_read_back(world, sample):
     assert sorted(Decimal(row["long"]) for row in world.rows() if row["long"]) == [0.5, 9007199254740993]
 
 
+def test_decimals_of_every_length_and_scale(world):
+    digits = [0, 1, 9999, 10_000, 10**15 - 1, 10**15, 2**63, 2**64 + 1, 10**34 - 1]
+    exponents = [-6176, -31, -30, *range(-5, 5), 20, 21, 6111]
+    exact = [Decimal(f"{sign}{d}E{e}") for sign in "+-" for d in digits for e in exponents]
+    # One column for each exponent, so that MySQL makes only some of them text.
+    documents = world.fill(*numbered({f"e{x.as_tuple().exponent}": bson.Decimal128(x)} for x in exact))
+    world.run()
+    assert_holds(world, documents)
+    if world.dialect == "postgresql":
+        assert world.sql('SELECT "e-2"::text FROM things WHERE "e-2" = 100') == [("100.00",)]
+
+
 def test_nul_in_an_id_keeps_it_apart(world):
     world.fill(*numbered({"_id": key} for key in ("a", "a\0", "a\0b", '"a\\u0000"')))
     for _ in range(2):

@@ -15,7 +15,7 @@ from sqlalchemy.exc import NotSupportedError
 from tokenbus.consumers.mongo_import.columns import Column
 from tokenbus.consumers.mongo_import.spans import Array, Spans, starts, window
 from tokenbus.consumers.mongo_import.targets.base import Found, Reference, Rows, Table, Target
-from tokenbus.consumers.mongo_import.values import FIRST_MS, LAST_MS, Limits, Vector
+from tokenbus.consumers.mongo_import.values import FIRST_MS, LAST_MS, Limits, Vector, short_decimals, to_list
 from tokenbus.contracts.errors import DataError, UsageError
 from tokenbus.contracts.mongo import ColumnType
 
@@ -28,12 +28,30 @@ _OID = (
 )
 
 
+def _dumped(numbers: list[Decimal]) -> Spans:
+    dumped: list[Any] = list(map(_dump_decimal, numbers))
+    return Spans.of(dumped)
+
+
+def _numerics(bits: Spans) -> Spans:
+    """Decimal128s as numerics: the count of base-10000 digits, the first one's place, sign, scale, digits."""
+    short, negative, digits, exponent = short_decimals(bits)
+    aligned = digits * 10 ** (exponent % 4)
+    head = [np.full(len(bits), 5), 4 + exponent // 4, negative * 0x4000, np.maximum(-exponent, 0)]
+    words = np.stack([*head, *(aligned // 10_000**place % 10_000 for place in range(4, -1, -1))], axis=1)
+    quick = Spans.even(words.astype(">i2").tobytes(), 18)
+    if not len(rest := np.flatnonzero(~short)):
+        return quick
+    slow = _dumped(to_list("decimal", bits[rest]))
+    quick.start[rest], quick.size[rest] = slow.start + len(quick.data), slow.size
+    return Spans(np.concatenate([quick.data, slow.data]), quick.start, quick.size)
+
+
 def _wire(type_: ColumnType, vector: Vector) -> Array | Spans:
     if isinstance(vector, list):
-        dumped: list[Any] = list(map(_dump_decimal, vector))
-        return Spans.of(dumped)
+        return _dumped(vector)
     if isinstance(vector, Spans):
-        return vector
+        return _numerics(vector) if type_ == "decimal" else vector
     return (vector - _YEAR_2000_MS) * 1000 if type_ == "timestamp" else vector
 
 
