@@ -7,6 +7,7 @@ import secrets
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any, Protocol
 
 from tokenbus.backends.ledger import Tx, claims, cursors, outbox, reports, workers
@@ -216,8 +217,8 @@ class Worker:
     async def _heartbeat(self, tasks: asyncio.TaskGroup) -> None:
         set_out = clock()
         # A frozen server keeps its connections, so there is no error to wait for.
-        silence = (self.outages.report, self, "the ledger", "it does not answer")
-        alarm = asyncio.get_running_loop().call_later(_SILENCE_SECONDS, *silence)
+        silence = partial(self.outages.report, self, "the ledger", "it does not answer")
+        alarm = asyncio.get_running_loop().call_later(_SILENCE_SECONDS, silence)
         try:
             mine = await self.stores.ledger.writing(
                 workers.heartbeat, self.name, Identity.of(), self.steps, self._crew.idle

@@ -96,3 +96,10 @@ def site(request, tmp_path):
         stores["ledger"], stores["kafka.partitions"] = request.getfixturevalue("postgres_url"), 4
     with Site(tmp_path, **stores) as made:
         yield made
+
+
+@pytest.fixture(scope="session")
+def own_kafka():
+    """A broker with logins, which a test may stop if it starts it again."""
+    with Kafka(secure=True) as server:
+        yield server

@@ -10,7 +10,7 @@ from tests.faults.faults import Faults, Servers
 from tests.faults.site import Site
 from tests.faults.workload import Workload
 
-# The bus, the ledger and the database behind job.db. With "apart", each worker acts as if on a host of its own.
+# The bus, the ledger and the database behind job.db. With "apart", each worker acts as a host of its own.
 STORES = [
     "embedded-sqlite-sqlite",
     "embedded-postgres-sqlite",

@@ -35,8 +35,9 @@ class Kafka(Server):
     """One broker that is its own controller.
 
     `secure=True` adds a SASL_SSL listener at `secure_url`, with a certificate from `ca_file`, where
-    `user` and `password` work with PLAIN, SCRAM-SHA-256 and SCRAM-SHA-512. `settings` are broker
-    properties. `full_speed=True` gives Java its optimising compiler, for benchmarks.
+    `user` and `password` work with PLAIN, SCRAM-SHA-256 and SCRAM-SHA-512; and an SSL listener at
+    `mutual_url`, which wants the client certificate in `pem`. `settings` are broker properties.
+    `full_speed=True` gives Java its optimising compiler, for benchmarks.
     """
 
     variable = "TOKENBUS_TEST_KAFKA"
@@ -53,6 +54,8 @@ class Kafka(Server):
         if secure:
             self.client_ports["SASL_SSL"] = self.reserve_port()
             self.secure_url = f"kafka://127.0.0.1:{self.client_ports['SASL_SSL']}"
+            self.client_ports["SSL"] = self.reserve_port()
+            self.mutual_url = f"kafka://127.0.0.1:{self.client_ports['SSL']}"
             self.ca_file, self.pem = make_certificates(self.folder)
         self.brokers, self.network = [self], None
         self.cluster_id = base64.b64encode(uuid.uuid4().bytes, b"xy").decode().rstrip("=")
@@ -151,6 +154,9 @@ class Kafka(Server):
         return {
             "ssl.keystore.type": "PEM",
             "ssl.keystore.location": self.pem,
+            "ssl.truststore.type": "PEM",
+            "ssl.truststore.location": self.ca_file,
+            "listener.name.ssl.ssl.client.auth": "required",
             "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512",
             jaas.format("plain"): f'{modules}.plain.PlainLoginModule required user_{USER}="{PASSWORD}";',
             jaas.format("scram-sha-256"): f"{modules}.scram.ScramLoginModule required;",

@@ -1,0 +1,77 @@
+"""Somebody else's Kafka client, which knows nothing of Tokenbus."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic, RecordsToDelete
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+
+from tests.site import until
+
+
+class Stranger:
+    def __init__(self, bootstrap):
+        self.options = {"bootstrap_servers": bootstrap, "retry_backoff_ms": 20}
+
+    @asynccontextmanager
+    async def producer(self, **options):
+        async with AIOKafkaProducer(**self.options, acks="all", **options) as producer:
+            yield producer
+
+    def send(self, topic, *records, **options):
+        """Each record is a value, or the arguments of a send. They go to partition 0 unless they say so."""
+
+        async def send():
+            async with self.producer(**options) as producer:
+                each = (r if isinstance(r, dict) else {"value": r} for r in records)
+                await asyncio.gather(*[await producer.send(topic, **{"partition": 0, **r}) for r in each])
+
+        asyncio.run(send())
+
+    def read(self, topic, count):
+        async def read():
+            async with AIOKafkaConsumer(topic, **self.options, auto_offset_reset="earliest") as consumer:
+                return [await consumer.getone() for _ in range(count)]
+
+        return asyncio.run(read())
+
+    def admin(self, method, *arguments):
+        async def call():
+            admin = AIOKafkaAdminClient(**self.options)
+            try:
+                await admin.start()
+                return await getattr(admin, method)(*arguments)
+            finally:
+                await admin.close()
+
+        return asyncio.run(call())
+
+    def partitions(self, topic):
+        """Asking for all topics creates none."""
+        found = [each["partitions"] for each in self.admin("describe_topics") if each["topic"] == topic]
+        return sorted(found[0], key=lambda each: each["partition"]) if found else []
+
+    def create(self, topic, partitions=1, **settings):
+        settings = {name.replace("_", "."): str(value) for name, value in settings.items()}
+        self.admin("create_topics", [NewTopic(topic, partitions, 1, topic_configs=settings)])
+        until(lambda: len(self.partitions(topic)) == partitions)
+
+    def grow(self, topic, partitions):
+        self.admin("create_partitions", {topic: NewPartitions(partitions)})
+        until(lambda: len(self.partitions(topic)) == partitions)
+
+    def delete(self, topic):
+        self.admin("delete_topics", [topic])
+        until(lambda: not self.partitions(topic))
+
+    def delete_records(self, topic, before):
+        self.admin("delete_records", {TopicPartition(topic, 0): RecordsToDelete(before)})
+
+    def settings(self, topic):
+        [response] = self.admin("describe_configs", [ConfigResource(ConfigResourceType.TOPIC, topic)])
+        return {name: value for name, value, *_ in response.resources[0][4]}
+
+    def committed(self, group):
+        offsets = self.admin("list_consumer_group_offsets", group)
+        return {(place.topic, place.partition): each.offset for place, each in offsets.items()}
