@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -139,6 +140,10 @@ class Site:
             self.producer.stdin.write(b"%d\n" % run)
 
     def _ended_unasked(self, child):
+        """Only a frozen worker may be killed by another, since it may hold a SQLite ledger's lock."""
+        frozen = any(pid == child.pid and end > time.monotonic() - 1 for pid, _, end in self.history.freezes)
+        if frozen and self.ledger == "sqlite" and child.returncode == -signal.SIGKILL:
+            return
         last_words = child.log.read_text(errors="replace")[-600:]
         self.problems.append(f"exit: {child.log.name} ended with {child.returncode}: {last_words}")
 
