@@ -200,7 +200,10 @@ def _reached(tx: Tx, row: Any, fanout: FanOut, states: dict[int, str], complete:
         for counter in sorted(states, reverse=True)
         if fanout.ordered and states[counter] not in ("dead", "skipped")
     }
-    return [heads.get(lane, min(last, row.done + row.skipped)) for lane, last in enumerate(reached)]
+    # The lanes whose next call was not seen share what is left of the fan-out's count.
+    finished = row.done + row.skipped - sum((head - 1) // fanout.lanes for head in heads.values())
+    share = -(-finished // max(1, fanout.lanes - len(heads)))
+    return [heads.get(lane, min(last, share * fanout.lanes)) for lane, last in enumerate(reached)]
 
 
 def _cells(total: int, reached: list[int], states: dict[int, str], rest: str) -> Iterator[Cell]:

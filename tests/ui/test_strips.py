@@ -56,6 +56,11 @@ def test_one_lane_of_three_is_held(site):
     check(strip_of(site, 1003, [500], route="lanes = 3"), 1003, held_lane(500, 3))
 
 
+def test_a_queue_too_long_to_read_goes_by_its_heads_and_the_counts(embedded, monkeypatch):
+    monkeypatch.setattr(activity, "_QUEUED", 1000)
+    check(strip_of(embedded, 9001, [500], route="lanes = 3"), 9001, held_lane(500, 3))
+
+
 def test_dead_letters_among_calls_in_any_order(embedded):
     strip = strip_of(embedded, 450, [7, 8, 300], 'msgtype = "asynchronous"', 'on_failure = "continue"')
     check(strip, 450, lambda n: "failed" if n in (7, 8, 300) else "done")

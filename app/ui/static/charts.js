@@ -28,7 +28,10 @@ export function strip(cells) {
   return stretched("strip", cells.length - gap || 1, "The state of each call", cells.map((cell, index) => {
     const name = ["failed", "running", "skipped", "waiting", "cancelled", "done"].find((each) => cell.counts[each] > 0);
     const calls = cell.first === cell.last ? `call ${number(cell.first)}` : `calls ${number(cell.first)} to ${number(cell.last)}`;
-    return fill(name ?? "waiting", index, 1 - gap, `${calls}: ${describe(cell.counts)}`);
+    const tip = `${calls}: ${describe(cell.counts)}`;
+    // Behind one held lane, the other lanes' progress still shows.
+    const done = ["waiting", "cancelled"].includes(name) && (100 * cell.counts.done) / total(cell.counts);
+    return [fill(name ?? "waiting", index, 1 - gap, tip), done > 0 && fill("done", index, 1 - gap, tip, done)];
   }));
 }
 
