@@ -15,6 +15,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from pydantic import ValidationError
 
+from tokenbus.consumers.mongo_import import default_processes
 from tokenbus.consumers.supervisor import Observer
 from tokenbus.contracts import variables
 from tokenbus.contracts.config import Config
@@ -186,6 +187,7 @@ def import_collection(
     if dry_run:
         return preview(config, vars)
     with opened(config, vars) as project:
+        processes = default_processes(config.connection("target")) if processes is None else processes
         status = project.run(NAME, vars=vars, id=NAME, processes=processes, observer=observer)
         if not status.ok:
             raise TokenbusError(status.cause or "the import was stopped; the same call resumes it")

@@ -1,15 +1,10 @@
 """A runner process, as its supervisor holds it."""
 
 import asyncio
-import mmap
 import os
 import pickle
-import secrets
 import signal
-import socket
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,12 +13,11 @@ from typing import Any
 import psutil
 from msgspec import json
 
+from tokenbus.consumers import launch
 from tokenbus.consumers.slot import IMPORTING, Slot
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import UsageError
 from tokenbus.contracts.profile import Step
-
-_BOOT = "import gc; gc.disable(); from tokenbus.consumers.runner_process import main; main()"
 
 
 @dataclass
@@ -47,7 +41,6 @@ class Child:
             raise UsageError(
                 'a handler\'s module starts work as it is imported; put that under if __name__ == "__main__":'
             )
-        self.name = secrets.token_hex(8)
         self.ready = asyncio.get_running_loop().create_future()
         """Gives what is wrong with the handlers, once they are imported."""
         self.blame: Blame | None = None
@@ -55,24 +48,12 @@ class Child:
         self.frozen_since = 0.0
         self.made_way = (0, 0)
         self._listen, self._received = listen, b""
-        self._channel, theirs = socket.socketpair()
-        lifeline, self._lifeline = os.pipe()
+        started = launch.take()
+        self.name, self.process = started.name, started.process
+        self._channel, self._lifeline = started.channel, started.lifeline
         path = [os.path.abspath(entry) for entry in sys.path]
-        with tempfile.TemporaryFile() as shared, theirs:
-            shared.write(
-                bytes(mmap.PAGESIZE) + pickle.dumps((config, [step.name for step in steps], worker, path))
-            )
-            shared.flush()
-            self.slot = Slot.from_buffer(mmap.mmap(shared.fileno(), mmap.PAGESIZE))
-            descriptors = (shared.fileno(), theirs.fileno(), lifeline)
-            self.process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-c", _BOOT, self.name, *map(str, descriptors)],
-                cwd=config.root,
-                stdin=subprocess.DEVNULL,
-                pass_fds=descriptors,
-                start_new_session=True,  # Ctrl-C is for the supervisor, which lets the job finish
-            )
-        os.close(lifeline)
+        orders = pickle.dumps((config, [step.name for step in steps], worker, path))
+        self.slot = Slot.from_buffer(started.order(orders))
         self._channel.setblocking(False)
         asyncio.get_running_loop().add_reader(self._channel.fileno(), self._read)
 
@@ -146,6 +127,6 @@ class Child:
 def kill_stray(runner: str) -> None:
     """End another supervisor's runner on this host, whose lease has run out. It may hold a SQLite lock."""
     for process in psutil.process_iter(["cmdline"]):
-        if _BOOT in (process.info["cmdline"] or ()) and runner in process.info["cmdline"]:
+        if launch.BOOT in (process.info["cmdline"] or ()) and runner in process.info["cmdline"]:
             with suppress(psutil.Error):
                 process.kill()

@@ -4,6 +4,7 @@ import atexit
 import faulthandler
 import fcntl
 import gc
+import importlib
 import io
 import mmap
 import os
@@ -97,8 +98,13 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # under LANG=C, printing "é" must not fail a job
         sys.stdout.reconfigure(errors="backslashreplace")
 
+    for module in sys.argv[5:]:
+        importlib.import_module(module)
+    if not os.read(channel, 1):  # its supervisor has ended before it gave any orders
+        _leave()
     memory = mmap.mmap(shared, 0)
     config, names, worker, path = pickle.loads(memory[mmap.PAGESIZE :])
+    os.chdir(config.root)
     runner = ProcessRunner(
         Stores(config), [config.steps[name] for name in names], worker, sys.argv[1], Slot.from_buffer(memory)
     )

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from tokenbus.cli import output
-from tokenbus.cli.options import Processes, Vars, pairs, starting_up
+from tokenbus.cli.options import Vars, pairs, starting_up
 from tokenbus.cli.working import follow
 from tokenbus.contracts.errors import UsageError
 
@@ -52,7 +52,7 @@ def import_command(
     chunk_rows: Annotated[int | None, _option("N", "About how many documents a job loads. [100000]")] = None,
     lanes: Annotated[int | None, _option("N", "The most ranges to load at once.")] = None,
     var: Vars = None,
-    processes: Processes = None,
+    processes: Annotated[int | None, _option("N", "Runners. [one for each core, up to 8; SQLite: 1]")] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the query, the columns and the plan; write nothing.")
     ] = False,
@@ -62,16 +62,20 @@ def import_command(
     Example: tokenbus import mongodb://localhost/shop orders --to sqlite:///shop.db
     """
     flags = locals()
-    with starting_up():
-        from tokenbus import importing
-        from tokenbus.contracts.mongo import MongoImport
+    from tokenbus.consumers import launch, mongo_import
 
-    settings = {name: flags[name] for name in MongoImport.model_fields if flags.get(name) is not None}
-    variables = pairs(var)
-    config = importing.configure(uri, to=to, vars=variables, columns=_columns(column or []), **settings)
-    if dry_run:
-        output.result(importing.preview(config, variables)["text"])
-        return
-    with importing.opened(config, variables) as project:
-        name, again = importing.NAME, "the same command"
-        follow(project, name, vars=variables, id=name, processes=processes, print_id=False, resume=again)
+    variables, columns = pairs(var), _columns(column or [])
+    processes = mongo_import.default_processes(to) if processes is None else processes
+    with launch.head_start(0 if dry_run else min(processes, launch.cores()), mongo_import.STEPS):
+        with starting_up():
+            from tokenbus import importing
+            from tokenbus.contracts.mongo import MongoImport
+
+        settings = {name: flags[name] for name in MongoImport.model_fields if flags.get(name) is not None}
+        config = importing.configure(uri, to=to, vars=variables, columns=columns, **settings)
+        if dry_run:
+            output.result(importing.preview(config, variables)["text"])
+            return
+        with importing.opened(config, variables) as project:
+            name, again = importing.NAME, "the same command"
+            follow(project, name, vars=variables, id=name, processes=processes, print_id=False, resume=again)
