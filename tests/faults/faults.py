@@ -189,10 +189,10 @@ WEIGHTS = {
     "freeze_producer": 4,
     "add_or_remove_worker": 8,
     "roll_out": 5,
-    "restart_kafka": 1,
-    "kill_kafka": 1,
-    "restart_postgres": 1,
-    "kill_postgres": 2,
+    "restart_kafka": 0.5,  # these are few, since each stalls several sites for a while
+    "kill_kafka": 0.5,
+    "restart_postgres": 0.5,
+    "kill_postgres": 1,
 }
 
 

@@ -75,7 +75,8 @@ class History:
         """For each freeze of a process, the one attempt that it was in or was about to begin."""
         processes, found = self.by(lambda attempt: attempt.pid), set()
         for pid, frozen, _ in self.freezes:
-            later = (a for a in processes[pid] if not a.returned or a.end > frozen)
+            own = (a for a in processes[pid] if abs(a.start - frozen) < 60)  # process ids come round again
+            later = (a for a in own if not a.returned or a.end > frozen)
             if attempt := next(later, None):
                 found.add(attempt)
         return found
