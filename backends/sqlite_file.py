@@ -33,6 +33,7 @@ def connect(path: Path, *, durable: bool, patient: bool = True) -> sqlite3.Conne
     execute(connection, "PRAGMA journal_mode = WAL")
     connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
     connection.execute("PRAGMA journal_size_limit = 67108864")
+    connection.execute("PRAGMA secure_delete = FAST")  # some builds would write each freed page again
     return connection
 
 

@@ -1,8 +1,10 @@
 """Whether cost and memory stay flat as token lists, payloads and history grow."""
 
 import os
+import shutil
 from functools import partial
 
+import tokenbus
 from benchmarks.harness import expect, row
 from benchmarks.wide import fan_out, whole_run
 from benchmarks.workloads import Project
@@ -49,3 +51,30 @@ def big_payload(bench, size):
         return sample
 
     yield {"Tokenbus": run}
+
+
+@scale("history", "With many finished jobs in the ledger", size=10_000_000, unit="commands")
+def history(bench, size):
+    profile, runs = '[profiles.job]\nhandler = "handlers:nothing"\nbatch = 500', 1000
+    full = Project(bench, profile)
+    with tokenbus.Project(full.folder) as project:
+        for _ in range(runs):
+            project.publish("job", tokens=range(size // runs))
+        expect("the lag afterwards", project.work(drain=True).groups[0].lag, 0)
+
+    def status():
+        sample = full.command("status")
+        expect("runs listed as done", sample.output.count(" done "), 10)
+        sample.count = 1
+        return sample
+
+    def prune():
+        copy = Project(bench, profile, history_days=0)
+        shutil.copytree(full.folder / ".tokenbus", copy.folder / ".tokenbus")
+        sample = copy.library("prune", "job", 0)
+        expect("what is left", copy.command("tail", "job").output, "")
+        expect("no run is left", "No runs" in copy.command("status").output, True)
+        sample.count = 1
+        return sample
+
+    yield {"Tokenbus, status": status, "Tokenbus, pruning them all": prune}

@@ -122,6 +122,14 @@ def small_fan_outs(bench, size):
     yield on_each_bus(run)
 
 
+@wide("chain", "A chain of single calls, whole `run`", size=500, unit="jobs")
+def chain(bench, size):
+    profiles = (
+        '[profiles.split]\nhandler = "handlers:pass_on"\nroutes = [{ target = "split", parameters = "next" }]'
+    )
+    yield on_each_bus(lambda stores: whole_run(Project(bench, profiles, **stores), size))
+
+
 @wide("replay", "`replay`, then `work --drain`", size=10_000, unit="jobs")
 def replay(bench, size):
     def run(stores):

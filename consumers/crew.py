@@ -69,6 +69,10 @@ class Crew:
         return sum(child.slot.idle for child in self.children)
 
     @property
+    def busy(self) -> bool:
+        return any(child.slot.epoch for child in self.children)
+
+    @property
     def gone(self) -> bool:
         return not self.children and not self._burials
 
@@ -180,6 +184,8 @@ class Crew:
     def _settle(self, tx: Tx, child: Child, step: Step, blame: Blame | None) -> outcomes.Told | None:
         told = None
         piece = claims.held(tx, child.slot.epoch) if blame else None
+        if blame and piece:
+            piece.settle(blame.position)
         if blame and piece and piece.messages and piece.messages[0].offset == blame.position:
             told = outcomes.fail(piece, self._stores.config, step, Failed(blame.why, span=blame.span))
         elif piece:

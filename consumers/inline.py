@@ -51,6 +51,10 @@ class InlineCrew(Runner):
         return self.slot.idle
 
     @property
+    def busy(self) -> bool:
+        return bool(self.slot.epoch)
+
+    @property
     def gone(self) -> bool:
         return not self._serving
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import secrets
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -13,7 +12,7 @@ from typing import Any, Protocol
 from tokenbus.backends.ledger import Tx, claims, cursors, outbox, reports, workers
 from tokenbus.backends.processes import Identity
 from tokenbus.backends.stores import Stores
-from tokenbus.consumers import chores
+from tokenbus.consumers import chores, launch
 from tokenbus.consumers.intake import Intake
 from tokenbus.consumers.outages import Outages
 from tokenbus.consumers.slot import clock
@@ -54,6 +53,8 @@ class Staff(Protocol):
     @property
     def idle(self) -> int: ...
     @property
+    def busy(self) -> bool: ...
+    @property
     def gone(self) -> bool: ...
     def hire(self, *, everyone: bool) -> None: ...
     async def handlers_loaded(self) -> None: ...
@@ -80,7 +81,7 @@ class Worker:
         self.stores, self.steps, self.name = stores, steps, secrets.token_hex(8)
         self.outages = Outages(stores.config)
         self.observer = observer or Observer()
-        self._crew = staff(stores, steps, self.name, processes or _cores(), self._heard)
+        self._crew = staff(stores, steps, self.name, processes or launch.cores(), self._heard)
         self._relay = Relay(stores, self.name)
         self._by_group = {step.topic: step for step in steps}
         self._subscriptions = [(step.topic, topic) for step in steps for topic in step.topics]
@@ -188,7 +189,7 @@ class Worker:
 
     async def _stop_when(self, until: Callable[[], Awaitable[bool]]) -> None:
         while not self._beat or not await self.outages.persist(until):
-            await asyncio.sleep(0.005 if self._crew.idle else 0.05)
+            await asyncio.sleep(0.03 if self._crew.busy else 0.005)
             await _wait(self._changed, 0.2)
         self.stop()
 
@@ -281,10 +282,7 @@ class Worker:
 
     async def is_drained(self) -> bool:
         """Nothing is running or due, and nothing was on the bus beyond the cursors that said so."""
-        if (
-            not self._crew.idle
-            or await self.stores.ledger.reading(reports.at_rest, self._subscriptions) is None
-        ):
+        if self._crew.busy or await self.stores.ledger.reading(reports.at_rest, self._subscriptions) is None:
             return False
         if (rest := await self.stores.ledger.writing(reports.at_rest, self._subscriptions)) is None:
             return False
@@ -301,7 +299,7 @@ class Worker:
         ledger = self.stores.ledger
         if not await ledger.reading(reports.is_unfinished, run):
             return True
-        if not self._crew.idle or not await ledger.reading(reports.any_failed):
+        if not await ledger.reading(reports.any_failed):
             return False
         return bool(
             await ledger.reading(reports.blockers, run) and await ledger.writing(reports.blockers, run)
@@ -311,10 +309,6 @@ class Worker:
 def _busy(tx: Tx, group: str) -> bool:
     sql = "SELECT 1 FROM slices WHERE state IN ('ready', 'running') AND grp || '' = :grp LIMIT 1"
     return bool(tx.value(sql, grp=group))
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _first(error: BaseException) -> BaseException:

@@ -39,6 +39,8 @@ SECONDS = 0.25
 """After this long a runner gives its slice back, so that keys take turns and counts stay fresh."""
 _SLOW_JOB = 0.002
 _OUTAGE_PAUSE = 0.5
+_GROUP_SECONDS = 0.01
+_RECEIPTS_AT_ONCE = 250
 
 Plans = dict[int, Plan]
 """By the offset of their job."""
@@ -85,9 +87,13 @@ class Turn:
         claim, step, slot, context, tally = self._claim, self._step, self._slot, self._context, self.tally
         messages, size = claim.messages, step.batch or 1
         context.attempt = claim.attempt + 1
-        handler = self._guarded(self._open, messages[:size], started=False)
-        began, index = clock(), 0
+        began, index, looked, advanced = clock(), 0, 0, 0.0
         while index < len(messages) and not slot.stop:
+            if index + size > looked and looked < len(messages):
+                looked = index + max(size, _RECEIPTS_AT_ONCE) if step.transaction else len(messages)
+                handler = self._guarded(
+                    self._open, messages[index : index + size], messages[index:looked], started=False
+                )
             group = messages[index : index + size]
             if any(problems := [message.problem for message in group]):
                 group = group[: max(1, next(at for at, problem in enumerate(problems) if problem))]
@@ -103,13 +109,21 @@ class Turn:
             if plans:
                 stop = self._write(self._conclude, group, plans, position)
                 self._runner.tell({"poke": True})
+            elif context.transaction and clock() < advanced + _GROUP_SECONDS:
+                stop = (
+                    0  # its receipt keeps it from running again, so the ledger can hear of it with the next
+                )
             else:
                 stop = self._runner.patiently(self._ledger.advance, claim.epoch, position)
+                advanced = clock()
             if stop is None:
                 raise _Ended
             self._position = position
             tally.done += len(group)
-            context.attempt = 1
+            if (
+                tally.seconds or plans
+            ):  # until then, receipts have passed over jobs that a crash left unrecorded
+                context.attempt = 1
             if context.transaction:
                 self._recorded += map(claim.place.job_id, group)
                 self._durable = len(self._recorded) if plans else self._durable
@@ -118,10 +132,10 @@ class Turn:
         slow = not step.batch and clock() - began > index * _SLOW_JOB + SECONDS / 2
         self._end(claims.release, slow=slow)
 
-    def _open(self, _: Sequence[Message]) -> Callable[[Any], Any]:
+    def _open(self, _: Sequence[Message], coming: Sequence[Message]) -> Callable[[Any], Any]:
         if self._step.transaction:
             transaction = self._context.transaction = self._runner.transaction(self._step.transaction)
-            self._receipts = transaction.receipts([*map(self._claim.place.job_id, self._claim.messages)])
+            self._receipts = transaction.receipts([*map(self._claim.place.job_id, coming)])
         return tracing.job_span(self._runner.stores.config, self._step, self._runner.handlers.get(self._step))
 
     def _guarded(

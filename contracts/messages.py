@@ -1,7 +1,7 @@
 """Messages: CloudEvents in binary mode on the bus, and the form in which the ledger queues them."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from enum import IntEnum
 from functools import lru_cache
@@ -139,7 +139,7 @@ def lane_key(fanout: FanOut, lane: int) -> bytes | None:
     return key + b"/%d" % lane if key is not None and fanout.lanes > 1 else key
 
 
-def encode(fanout: FanOut, lane: int, counters: range, items: list[bytes]) -> list[Outgoing]:
+def encode(fanout: FanOut, lane: int, counters: range, items: list[bytes]) -> Iterator[Outgoing]:
     """The records of one lane, from counters with their tokens (as JSON) or values."""
     is_call = fanout.form not in ("event", "lines")
     shared = [
@@ -155,10 +155,10 @@ def encode(fanout: FanOut, lane: int, counters: range, items: list[bytes]) -> li
         items = list(map(value.__mod__, zip(numbers, items, strict=True)))
     elif fanout.encoding:
         items = [line.decode().encode(fanout.encoding) for line in items]
-    return [
+    return (  # one at a time, or the garbage collector would take longer than the sending
         (key, item, [*shared, ("ce_id", name + number), ("ce_sequence", number.zfill(12))])
         for number, item in zip(numbers, items, strict=True)
-    ]
+    )
 
 
 def decode(records: Iterable[Record]) -> list[Message]:

@@ -3,7 +3,9 @@
 import asyncio
 import time
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from itertools import chain
 from weakref import WeakValueDictionary
 
 from tokenbus.backends.ledger import outbox
@@ -15,9 +17,10 @@ from tokenbus.contracts.fanout import FanOut
 from tokenbus.contracts.messages import Outgoing
 from tokenbus.producers import spool
 
-_ROUND_RECORDS = 20_000
+_ROUND_RECORDS = 40_000
 _ROUND_BYTES = 4 * 1024 * 1024
 _TOPIC_SECONDS = 5
+Dealt = dict[int, list[Iterable[Outgoing]]]
 
 
 @lru_cache(maxsize=16_384)
@@ -42,7 +45,7 @@ class Relay:
             self._asked[topic] = time.monotonic()
         return self._partitions[topic]
 
-    async def send(self, topic: str, records: dict[int, list[Outgoing]]) -> None:
+    async def send(self, topic: str, records: Mapping[int, Iterable[Outgoing]]) -> None:
         try:
             await self._stores.bus.send(topic, records)
         except OutageError:
@@ -81,7 +84,7 @@ class Relay:
         await self.partitions(topic)
         if not all(sending.partitions for sending in sendings):
             return  # the next round stores the number, before anything is sent by it
-        records: dict[int, list[Outgoing]] = defaultdict(list)
+        records: Dealt = defaultdict(list)
         advanced, unfinished_keys = [], set[bytes | None]()
         long_ones = sum(sending.fanout.spool is not None for sending in sendings)
         count = size = 0
@@ -100,7 +103,7 @@ class Relay:
             advanced.append(sending)
             if sending.sent < sending.fanout.total:
                 unfinished_keys.add(key)
-        await self.send(topic, records)
+        await self.send(topic, {part: chain.from_iterable(lanes) for part, lanes in records.items()})
         await self._stores.ledger.writing(outbox.record, advanced)
 
     async def _next_items(self, sending: Sending, share: int) -> list[bytes]:
@@ -115,7 +118,7 @@ class Relay:
             items, sending.spooled = spool.read(self._stores.payloads, fanout, position, spool.INLINE_BYTES)
         return items
 
-    def _deal(self, sending: Sending, items: list[bytes], records: dict[int, list[Outgoing]]) -> None:
+    def _deal(self, sending: Sending, items: list[bytes], records: Dealt) -> None:
         fanout, lanes = sending.fanout, sending.fanout.lanes
         key = messages.shared_key(fanout)
         # Lanes take neighbouring partitions, so that they do run side by side.
@@ -124,7 +127,7 @@ class Relay:
             lane = (sending.sent + skip) % lanes
             counters = range(sending.sent + skip + 1, sending.sent + len(items) + 1, lanes)
             partition = (first + lane) % sending.partitions % self._partitions[fanout.target.topic]
-            records[partition] += messages.encode(fanout, lane, counters, items[skip::lanes])
+            records[partition].append(messages.encode(fanout, lane, counters, items[skip::lanes]))
         sending.sent += len(items)
 
     async def deliver(self, fanout: FanOut) -> None:

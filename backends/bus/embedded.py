@@ -4,9 +4,10 @@ import asyncio
 import secrets
 import sqlite3
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,6 +15,7 @@ import msgspec
 
 from tokenbus.backends import sqlite_file
 from tokenbus.backends.bus.interface import Bounds, Bus, Fetched, OutOfRangeError, Reader, TopicInfo
+from tokenbus.backends.packing import pack, unpack
 from tokenbus.contracts.errors import OutageError, TokenbusError
 from tokenbus.contracts.messages import Headers, Outgoing
 
@@ -48,6 +50,10 @@ def _writing(db: sqlite3.Connection) -> Iterator[None]:
     sqlite_file.execute(db, "BEGIN IMMEDIATE")
     with db:
         yield
+
+
+def _batches(records: Iterator[Outgoing]) -> Iterator[list[Outgoing]]:
+    return iter(lambda: list(islice(records, 2000)), [])
 
 
 def _bounds(db: sqlite3.Connection, topic: str) -> dict[int, Bounds]:
@@ -106,13 +112,16 @@ class EmbeddedBus(Bus):
 
         return await self.call(insert)
 
-    async def send(self, topic: str, records: Mapping[int, Sequence[Outgoing]]) -> None:
+    async def send(self, topic: str, records: Mapping[int, Iterable[Outgoing]]) -> None:
         def append(db: sqlite3.Connection) -> None:
-            bodies = {part: msgspec.msgpack.encode(batch) for part, batch in records.items() if batch}
+            bodies = [
+                (part, len(batch), pack(batch))
+                for part, each in records.items()
+                for batch in _batches(iter(each))
+            ]
             with _writing(db):
                 stamp = int(time.time() * 1000)
-                for part, body in bodies.items():
-                    count = len(records[part])
+                for part, count, body in bodies:
                     grow = "UPDATE partitions SET high = high + ? WHERE topic = ? AND part = ? RETURNING high"
                     if not (grown := db.execute(grow, (count, topic, part)).fetchall()):
                         raise OutageError(f'the topic "{topic}"', f"it has no partition {part}")
@@ -197,9 +206,9 @@ class _Reader(Reader):
                 records: list[_Record] = []
                 rows = db.execute(_BATCHES, (self._topic, part, position))
                 for low, stamp, body in rows:
-                    batch = enumerate(_decode(body), low)
+                    batch = enumerate(_decode(plain := unpack(body)), low)
                     records += [_Record(offset, stamp, *each) for offset, each in batch if offset >= position]
-                    size += len(body)
+                    size += len(plain)
                     if count + len(records) >= _POLL_RECORDS or size >= _POLL_BYTES:
                         break
                 rows.close()

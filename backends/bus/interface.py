@@ -1,7 +1,7 @@
 """What the engine asks of a bus. Every method raises OutageError within seconds when the bus is away."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tokenbus.contracts.errors import TokenbusError
@@ -54,7 +54,7 @@ class Bus(ABC):
         """Make a topic that keeps its records until `trim`. False, and no change, if it exists."""
 
     @abstractmethod
-    async def send(self, topic: str, records: Mapping[int, Sequence[Outgoing]]) -> None:
+    async def send(self, topic: str, records: Mapping[int, Iterable[Outgoing]]) -> None:
         """Append to each partition, durably. After a failure each holds a prefix of its records: no hole."""
 
     @abstractmethod

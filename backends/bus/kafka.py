@@ -3,7 +3,7 @@
 import asyncio
 import time
 from bisect import bisect_left
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager
 from operator import attrgetter
 from typing import Any
@@ -121,7 +121,7 @@ class KafkaBus(Bus):
                 await asyncio.sleep(0.01)
         return bool(code == 0)
 
-    async def send(self, topic: str, records: Mapping[int, Sequence[Outgoing]]) -> None:
+    async def send(self, topic: str, records: Mapping[int, Iterable[Outgoing]]) -> None:
         # A cluster takes about ten seconds to replace a leader that has died.
         async with self._using("producer", DEADLINE * min(2, self._brokers)) as producer:
             if not records.keys() <= await producer.partitions_for(topic):
@@ -134,7 +134,7 @@ class KafkaBus(Bus):
                     raise failure
 
     @staticmethod
-    async def _append(producer: Any, topic: str, partition: int, records: Sequence[Outgoing]) -> None:
+    async def _append(producer: Any, topic: str, partition: int, records: Iterable[Outgoing]) -> None:
         """A batch leaves only when the one before it is stored, so a failure leaves no hole."""
         delivery = None
 
@@ -151,7 +151,7 @@ class KafkaBus(Bus):
                 await asyncio.sleep(0.001)  # lets it leave, so the broker works while the next is built
                 batch = producer.create_batch()
                 batch.append(timestamp=now, key=key, value=value, headers=headers)
-        if records:
+        if batch.record_count():
             await (await hand_over(batch))
 
     async def reader(self, topic: str, positions: Mapping[int, int], group: str | None = None) -> Reader:

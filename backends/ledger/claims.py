@@ -113,11 +113,12 @@ def _can_leave(message: Message) -> bool:
 
 def make_way(tx: Tx, epoch: int, position: int, *, batch: bool) -> None:
     """A job takes long: count the jobs before it, and let the other keys of its slice go to other runners."""
-    if not tx.value("SELECT 1 FROM slices WHERE epoch = :epoch AND pos = :pos", epoch=epoch, pos=position):
+    if not tx.value("SELECT 1 FROM slices WHERE epoch = :epoch AND pos <= :pos", epoch=epoch, pos=position):
         return
     piece = held(tx, epoch)
     assert piece
-    if batch or piece.row.sharing != Sharing.PARTITION or piece.row.pos != position:
+    piece.settle(position)
+    if batch or piece.row.sharing != Sharing.PARTITION or piece.row.pos > position:
         piece.save()
         return
     first = piece.messages[0]

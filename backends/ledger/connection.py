@@ -19,6 +19,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 REVISION = "0001"
+MIGRATIONS = Path(__file__).with_name("migrations")
 
 
 @lru_cache(maxsize=512)
@@ -111,9 +112,7 @@ class Ledger:
         from alembic import command, config
 
         settings = config.Config(attributes={"connection": connection})
-        settings.set_main_option(
-            "script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%")
-        )
+        settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
         try:
             with self._locked(connection):  # so that workers can start at once
                 self._database.prepare(connection)

@@ -15,6 +15,7 @@ from msgspec import msgpack
 
 from tokenbus.backends.ledger import fanouts, files
 from tokenbus.backends.ledger.connection import Tx
+from tokenbus.backends.packing import compress, pack, unpack
 from tokenbus.contracts.messages import Message
 
 SIZE = 1000
@@ -22,7 +23,7 @@ _BYTES = 2 * 1024 * 1024
 _BUSY_KEY = 200
 """A key with this many messages in one read gets its own queue."""
 
-decode = msgpack.Decoder(list[Message]).decode
+_decode = msgpack.Decoder(list[Message]).decode
 NO_JOB: dict[str, Any] = {"attempt": 0, "spent": 0, "span": 1} | dict.fromkeys(
     ("job", "job_run", "job_key", "waits_for", "fails", "plan")
 )
@@ -78,6 +79,10 @@ class Piece(NamedTuple):
     sharing: Sharing = Sharing.ONE_KEY
 
 
+def decode(body: bytes) -> list[Message]:
+    return _decode(unpack(body))
+
+
 def _cut(messages: list[Message], size: int) -> Iterator[tuple[list[Message], bytes]]:
     for start in range(0, len(messages), size):
         part = messages[start : start + size]
@@ -85,7 +90,7 @@ def _cut(messages: list[Message], size: int) -> Iterator[tuple[list[Message], by
         if len(body) > _BYTES and len(part) > 1:
             yield from _cut(part, (len(part) + 1) // 2)
         else:
-            yield part, body
+            yield part, compress(body)
 
 
 def _extent(place: Place, messages: list[Message]) -> dict[str, Any]:
@@ -248,7 +253,7 @@ class Slice:
     def _keep(self, messages: list[Message]) -> None:
         self.messages = messages
         if messages:
-            self.tx.update("bodies", self.row.id, body=msgpack.encode(messages))
+            self.tx.update("bodies", self.row.id, body=pack(messages))
             self.tx.update("slices", self.row.id, **_extent(self.place, messages))
 
     def save(self, **changes: Any) -> None:

@@ -43,6 +43,12 @@ def split_in_ten(job):
     job.vars["numbers"] = range(job.token * 10, job.token * 10 + 10)
 
 
+def pass_on(job):
+    number, count = job.token or 0, int(job.vars.get("count") or job.vars["MSG_CALL_count"])
+    stamp(number)
+    job.vars["next"] = range(number + 1, count)[:1]
+
+
 def call(job):
     stamp(job.token)
 

@@ -28,10 +28,16 @@ def run(profile, count):
     project.run(profile, vars={"count": str(count)})
 
 
+def prune(topic, count):
+    from tokenbus.consumers import chores  # what a worker does every ten minutes
+
+    project.call(chores.prune(project.stores))
+
+
 if __name__ == "__main__":
     function, name, count = globals()[sys.argv[1]], sys.argv[2], int(sys.argv[3])
     project = tokenbus.Project("tokenbus.toml")
-    if function is not run:
+    if function not in (run, prune):
         project.publish(name, b"0", key="one")  # connects and creates the stores, as a service does once
     began = time.monotonic()
     function(name, count)
