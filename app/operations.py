@@ -38,6 +38,13 @@ async def status(stores: Stores, only: Collection[str] | None = None) -> Status:
         found = [group for group in found if group.in_project or group.lag or group.failed or group.workers]
         runs = [reports.run_status(tx, config, run) for run in reports.recent_runs(tx)]
         warnings = [_stranded(group) for group in found if not group.in_project and not group.workers]
+        warnings += [
+            f'the profile "{step.name}" no longer subscribes to "{topic}", but keeps its place and its messages '
+            f"there; let them go with: tokenbus cancel --profile {step.name} --topic {topic}"
+            for step in config.steps.values()
+            for topic in groups.get(step.topic, ())
+            if topic not in step.topics
+        ]
         return Status(runs=list(filter(None, runs)), groups=found, warnings=warnings, outage=outage)
 
     return await stores.ledger.reading(read)
@@ -97,6 +104,17 @@ async def cancel(stores: Stores, choice: Choice) -> int:
         count = await _cancel_groups(stores, selection)
     await chores.tidy(stores)
     return count
+
+
+async def unsubscribe(stores: Stores, choice: Choice, topic: str) -> int:
+    if not choice.profile or choice.run or choice.key is not None:
+        raise UsageError("--topic goes with --profile alone")
+    step = stores.config.step(choice.profile)
+    if topic in step.topics:
+        raise UsageError(f'the profile "{step.name}" reads "{topic}"; take it out of the project file first')
+    await stores.ledger.writing(control.forget_topic, [step.topic], topic)
+    await chores.tidy(stores)
+    return 0
 
 
 async def _cancel_groups(stores: Stores, selection: control.Selection) -> int:

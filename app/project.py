@@ -206,9 +206,16 @@ class Project:
         return await operations.skip(self.stores, operations.Choice(run, profile, key, job))
 
     @Command
-    async def cancel(self, run: str | None = None, *, profile: str | None = None, key: Key = None) -> int:
+    async def cancel(
+        self, run: str | None = None, *, profile: str | None = None, key: Key = None, topic: str | None = None
+    ) -> int:
         """Drop what has not run. Jobs in flight finish. Gives the number of calls known to be dropped."""
-        return await operations.cancel(self.stores, operations.Choice(run, profile, key))
+        choice = operations.Choice(run, profile, key)
+        return await (
+            operations.unsubscribe(self.stores, choice, topic)
+            if topic
+            else operations.cancel(self.stores, choice)
+        )
 
     @Command
     async def replay(

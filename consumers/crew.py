@@ -70,7 +70,7 @@ class Crew:
 
     @property
     def busy(self) -> bool:
-        return any(child.slot.epoch for child in self.children)
+        return any(child.ready.done() and not child.slot.idle for child in self.children)
 
     @property
     def gone(self) -> bool:

@@ -52,7 +52,7 @@ class InlineCrew(Runner):
 
     @property
     def busy(self) -> bool:
-        return bool(self.slot.epoch)
+        return not self.slot.idle
 
     @property
     def gone(self) -> bool:

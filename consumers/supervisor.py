@@ -260,6 +260,8 @@ class Worker:
             self._crew.wake()
         if unsent:
             self._unsent.set()
+        if not self._crew.idle:  # nobody waits, so let fan-outs gather and go out together
+            await asyncio.sleep(0.01)
         await _wait(self._poked, _LOOK_SECONDS)
 
     async def _end_pauses(self) -> None:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 Run = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id.")]
 Profile = Annotated[str | None, typer.Option(metavar="P", help="The jobs of this profile.")]
 Key = Annotated[str | None, typer.Option(metavar="K", help="With --profile: only those of this key.")]
+Topic = Annotated[str | None, typer.Option(metavar="T", help="With --profile: a topic that it has left.")]
 Job = Annotated[str | None, typer.Option(metavar="ID", help="Only this job.")]
 
 
@@ -63,10 +64,10 @@ def skip(run: Run = None, profile: Profile = None, key: Key = None, job: Job = N
     output.result(f"{counted(count, 'job')} skipped{who_works(project) if count else ''}")
 
 
-def cancel(run: Run = None, profile: Profile = None, key: Key = None) -> None:
+def cancel(run: Run = None, profile: Profile = None, key: Key = None, topic: Topic = None) -> None:
     """Drop what has not run.
 
     Example: tokenbus cancel 20270131-090000-5f3a9c1e
     """
-    count = open_project().cancel(run, profile=profile, key=key)
+    count = open_project().cancel(run, profile=profile, key=key, topic=topic)
     output.result(f"{counted(count, 'call')} dropped" + ", and what the profile had not yet read" * (not run))

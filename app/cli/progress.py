@@ -44,10 +44,13 @@ class Progress(Observer):
         self._on_published(run)
 
     def _watch(self) -> None:
-        while not self._ended.wait(0.25 if self._terminal else 5):
+        took = 0.0  # a run of a great many fan-outs takes a while to add up
+        while not self._ended.wait((0.25 if self._terminal else 5) + 10 * took):
+            began = time.monotonic()
             with suppress(TokenbusError):  # the worker reports an outage
                 if self.run and (status := self._project.status(self.run)) and not self._ended.is_set():
                     self._show(status)
+            took = time.monotonic() - began
 
 
 class _Documents:

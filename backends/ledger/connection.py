@@ -2,13 +2,14 @@
 
 import asyncio
 import threading
+from collections import namedtuple
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from sqlalchemy import Connection, CursorResult, TextClause, bindparam, text
+from sqlalchemy import Connection, text
 from sqlalchemy.exc import DBAPIError
 
 from tokenbus.backends.sql import LedgerDatabase, connect_ledger
@@ -23,47 +24,55 @@ MIGRATIONS = Path(__file__).with_name("migrations")
 
 
 @lru_cache(maxsize=512)
-def _statement(sql: str) -> TextClause:
-    lists = {part.split()[0].rstrip("),") for part in sql.split(" IN :")[1:]}
-    return text(sql).bindparams(*(bindparam(name, expanding=True) for name in lists))
+def _row_type(names: tuple[str, ...]) -> Any:
+    return namedtuple("Row", names, rename=True)
 
 
 class Tx:
-    """SQL that both databases accept. `IN :name` takes a list, and `:now` is the ledger's time."""
+    """SQL that both databases accept. `IN :name` takes a list, and `:now` is the ledger's time.
+
+    Statements go to the driver's cursor: a fan-out takes dozens, and SQLAlchemy would triple their cost.
+    """
 
     def __init__(self, connection: Connection, database: LedgerDatabase, now: float | None = None) -> None:
-        self._connection, self._database = connection, database
+        self._driver: Any = connection.connection.driver_connection
+        self._database = database
         if now is not None:
             self.now = now
 
     @cached_property
     def now(self) -> float:
-        return float(self._connection.exec_driver_sql(f"SELECT {self._database.clock}").scalar_one())
+        return float(self.value(f"SELECT {self._database.clock}"))
 
-    def _execute(self, sql: str, values: dict[str, Any]) -> CursorResult[Any]:
+    def _execute(self, sql: str, values: dict[str, Any]) -> Any:
         if ":now" in sql:
             values["now"] = self.now
-        return self._connection.execute(_statement(sql), values)
+        return self._driver.execute(*self._database.native(sql, values))
 
     def run(self, sql: str, /, **values: Any) -> int:
-        return self._execute(sql, values).rowcount
+        return int(self._execute(sql, values).rowcount)
 
     def many(self, sql: str, rows: Sequence[dict[str, Any]]) -> None:
-        if rows:
-            self._connection.execute(_statement(sql), rows)
+        if len(rows) == 1:
+            self._execute(sql, rows[0])
+        elif rows:
+            self._driver.cursor().executemany(self._database.native(sql, rows[0])[0], rows)
 
-    def all(self, sql: str, /, **values: Any) -> Sequence[Any]:
-        return self._execute(sql, values).all()
+    def all(self, sql: str, /, **values: Any) -> list[Any]:
+        cursor = self._execute(sql, values)
+        if not (rows := cursor.fetchall()):
+            return []
+        return list(map(_row_type(self._database.column_names(cursor))._make, rows))
 
     def one(self, sql: str, /, **values: Any) -> Any:
         """The first row, or None."""
-        return self._execute(sql, values).first()
+        return next(iter(self.all(sql, **values)), None)
 
     def value(self, sql: str, /, **values: Any) -> Any:
-        return self._execute(sql, values).scalar()
+        return next(iter(self.column(sql, **values)), None)
 
     def column(self, sql: str, /, **values: Any) -> list[Any]:
-        return list(self._execute(sql, values).scalars())
+        return [row[0] for row in self._execute(sql, values).fetchall()]
 
     def insert(self, table: str, *rows: dict[str, Any], conflict: str = "") -> None:
         if rows:
@@ -126,7 +135,7 @@ class Ledger:
     def _locked(self, connection: Connection) -> Iterator[float]:
         try:
             yield self._database.lock(connection)
-            connection.exec_driver_sql("COMMIT")
+            Tx(connection, self._database).run("COMMIT")
         except BaseException:
             connection.invalidate()  # which rolls back, whatever state it is in
             raise

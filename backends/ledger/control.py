@@ -69,9 +69,11 @@ def _skip(tx: Tx, row: Any) -> int:
 
 def cancel_run(tx: Tx, run: str) -> int:
     """Gives the number of calls that had not ended."""
-    if not tx.value("SELECT 1 FROM fanouts WHERE run = :run", run=run):  # a lone event
+    if not tx.value("SELECT 1 FROM fanouts WHERE run = :run LIMIT 1", run=run):  # a lone event
         fanouts.start(tx, FanOut(id=derive_id("cancel", run), run=run, target=Target("-"), total=0))
-    elif not tx.value("SELECT 1 FROM fanouts WHERE run = :run AND (state <> 'done' OR grp IS NULL)", run=run):
+    elif not tx.value(
+        "SELECT 1 FROM fanouts WHERE run = :run AND (state <> 'done' OR grp IS NULL) LIMIT 1", run=run
+    ):
         return 0
     count = _halt(tx, "run = :run", Halt.RUN_CANCELLED, run=run)
     fanouts.release_readers(tx, "fanout IN (SELECT id FROM fanouts WHERE run = :run)", run=run)
@@ -96,9 +98,20 @@ def forget_groups(tx: Tx, groups: list[str]) -> None:
     slices.remove(
         tx, tx.all("SELECT * FROM slices WHERE grp IN :groups AND state <> 'running'", groups=groups)
     )
-    fanouts.release_readers(tx, "grp IN :groups", groups=groups)
+    _unsubscribe(tx, "grp IN :groups", groups=groups)
+
+
+def forget_topic(tx: Tx, groups: list[str], topic: str) -> None:
+    """For a subscription that has left the project. What is queued of it still runs."""
+    _unsubscribe(tx, "grp IN :groups AND topic = :topic", groups=groups, topic=topic)
+
+
+def _unsubscribe(tx: Tx, where: str, **values: Any) -> None:
+    read = f"SELECT grp, topic FROM subscriptions WHERE {where}"
+    theirs = f"(grp, (SELECT topic FROM fanouts f WHERE f.id = readers.fanout)) IN ({read})"
+    fanouts.release_readers(tx, theirs, **values)
     for table in ("subscriptions", "cursors", "drops"):
-        tx.run(f"DELETE FROM {table} WHERE grp IN :groups", groups=groups)
+        tx.run(f"DELETE FROM {table} WHERE {where}", **values)
 
 
 def _halt(tx: Tx, where: str, halt: Halt, **values: Any) -> int:

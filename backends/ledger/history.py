@@ -40,7 +40,9 @@ def finished_before(tx: Tx, topic: str, limits: dict[int, int]) -> dict[int, int
     for group in tx.column("SELECT grp FROM subscriptions WHERE topic = :topic", topic=topic):
         firsts = cursors.unfinished_from(tx, group, topic)
         limits = {part: min(limit, firsts.get(part, 0)) for part, limit in limits.items()}
-    if tx.value("SELECT 1 FROM fanouts WHERE state <> 'done' AND grp = :topic AND taken < sent", topic=topic):
+    if tx.value(
+        "SELECT 1 FROM fanouts WHERE state <> 'done' AND grp = :topic AND taken < sent LIMIT 1", topic=topic
+    ):
         read = cursors.positions(tx, topic, topic)  # its profile may never have run
         limits = {part: min(limit, read.get(part, 0)) for part, limit in limits.items()}
     return limits

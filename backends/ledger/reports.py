@@ -232,7 +232,7 @@ def lag(
 ) -> int:
     """The group's unfinished messages: queued in the ledger, or unread on the bus."""
     count = int(tx.value("SELECT sum(size) FROM slices WHERE grp = :grp AND state <> 'dead'", grp=group) or 0)
-    for topic in topics:
+    for topic in step.topics if step else topics:
         read = cursors.positions(tx, group, topic)
         if read or topic == group or not step or step.start == "earliest":
             count += sum(

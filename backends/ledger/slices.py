@@ -6,9 +6,11 @@ are always older than those in the shared one: before a shared slice runs, it ha
 """
 
 import hashlib
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from msgspec import msgpack
@@ -23,6 +25,7 @@ _BYTES = 2 * 1024 * 1024
 _BUSY_KEY = 200
 """A key with this many messages in one read gets its own queue."""
 
+_OFFSET = attrgetter("offset")
 _decode = msgpack.Decoder(list[Message]).decode
 NO_JOB: dict[str, Any] = {"attempt": 0, "spent": 0, "span": 1} | dict.fromkeys(
     ("job", "job_run", "job_key", "waits_for", "fails", "plan")
@@ -192,11 +195,7 @@ class Slice:
         self.tx, self.row, self.place = tx, row, Place.of(row)
         if messages is None:
             messages = decode(tx.value("SELECT body FROM bodies WHERE id = :id", id=row.id))
-        self.messages = (
-            messages
-            if messages and messages[0].offset >= row.low
-            else [m for m in messages if m.offset >= row.low]
-        )
+        self.messages = messages[bisect_left(messages, row.low, key=_OFFSET) :]
         self.job = {name: getattr(row, name) for name in NO_JOB}
         """What is known of the first message's job. It moves with that message."""
 
@@ -214,9 +213,7 @@ class Slice:
         position = self.row.pos if position is None else position
         if not self.messages or position <= self.messages[0].offset:
             return
-        count = len(self.messages)
-        if position <= self.messages[-1].offset:
-            count = next(index for index, message in enumerate(self.messages) if message.offset >= position)
+        count = bisect_left(self.messages, position, key=_OFFSET)
         finished, self.messages = self.messages[:count], self.messages[count:]
         # A runner's own record of progress has set the attempts, which are then the next job's.
         attempts = {name: self.job[name] for name in ("attempt", "spent")} if position == self.row.pos else {}

@@ -1,8 +1,10 @@
 """What Tokenbus needs from a SQL database, as a job's target and as the ledger's home."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from sqlalchemy import Column, Connection, Engine, LargeBinary, MetaData, String, Table
 from sqlalchemy.exc import DBAPIError
@@ -15,6 +17,7 @@ RECEIPTS = Table(
     Column("job", String(40), primary_key=True),
     Column("plan", LargeBinary(2**32 - 1)),
 )
+PARAMETER = re.compile(r"( IN )?:(\w+)")
 Receipt = tuple[str, bytes | None]
 
 
@@ -71,6 +74,13 @@ class LedgerDatabase(Server):
     @abstractmethod
     def lock(self, connection: Connection) -> float:
         """Begin a durable transaction, the only one to change the ledger's structure. Gives the time."""
+
+    @abstractmethod
+    def native(self, sql: str, values: dict[str, Any]) -> tuple[str, Any]:
+        """A statement with `:name` and `IN :name`, and its values, as the driver takes them."""
+
+    def column_names(self, cursor: Any) -> tuple[str, ...]:
+        return tuple([column[0] for column in cursor.description])
 
     def prepare(self, connection: Connection) -> None:
         """Make room for the tables, inside the lock."""

@@ -2,12 +2,13 @@
 
 import select
 import zlib
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, text
 from sqlalchemy.exc import DisconnectionError, IntegrityError
 
-from tokenbus.backends.sql.database import Database, LedgerDatabase, Receipt
+from tokenbus.backends.sql.database import PARAMETER, Database, LedgerDatabase, Receipt
 from tokenbus.contracts.errors import require
 
 if TYPE_CHECKING:
@@ -58,6 +59,11 @@ def _checked(result: "psycopg.pq.abc.PGresult") -> "psycopg.pq.abc.PGresult":
         return result
     error = psycopg.errors.error_from_result(result)
     raise error if error.sqlstate else psycopg.OperationalError(str(error))
+
+
+@lru_cache(maxsize=512)
+def _with_placeholders(sql: str) -> str:
+    return PARAMETER.sub(lambda m: f" = ANY(%({m[2]})s)" if m[1] else f"%({m[2]})s", sql.replace("%", "%%"))
 
 
 class Target(Database):
@@ -128,6 +134,13 @@ class LedgerHome(LedgerDatabase):
 
     def lock(self, connection: Connection) -> float:
         return float(_checked(_driver(connection).pgconn.exec_(self._lock.encode())).get_value(0, 0) or 0)
+
+    def native(self, sql: str, values: dict[str, Any]) -> tuple[str, Any]:
+        return _with_placeholders(sql), values
+
+    def column_names(self, cursor: Any) -> tuple[str, ...]:
+        result = cursor.pgresult  # its description would work out each column's type
+        return tuple([result.fname(number).decode() for number in range(result.nfields)])
 
     def prepare(self, connection: Connection) -> None:
         if not connection.scalar(

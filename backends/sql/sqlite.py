@@ -1,13 +1,15 @@
 """SQLite."""
 
+import re
 import sqlite3
 import time
 from pathlib import Path
+from typing import Any
 
 from sqlalchemy import URL, Connection, create_engine, event
 
 from tokenbus.backends import sqlite_file
-from tokenbus.backends.sql.database import Database, LedgerDatabase
+from tokenbus.backends.sql.database import PARAMETER, Database, LedgerDatabase
 
 _FOR_EVER = 2_000_000  # seconds; SQLite counts its wait in 32-bit milliseconds
 
@@ -54,6 +56,18 @@ class LedgerHome(LedgerDatabase):
         assert driver is not None
         sqlite_file.execute(driver, "BEGIN IMMEDIATE")
         return time.time()
+
+    def native(self, sql: str, values: dict[str, Any]) -> tuple[str, Any]:
+        if " IN :" not in sql:
+            return sql, values
+        flat: list[Any] = []
+
+        def marks(match: re.Match[str]) -> str:
+            items = values[match[2]] if match[1] else [values[match[2]]]
+            flat.extend(items)
+            return f" IN ({','.join('?' * len(items))})" if match[1] else "?"
+
+        return PARAMETER.sub(marks, sql), flat
 
     def advance(self, epoch: int, position: int) -> int | None:
         try:

@@ -170,3 +170,16 @@ def test_pruning_forgets_finished_work_and_keeps_unfinished_work(site):
     project.retry(bad)
     until(lambda: site.notes() == ["good", "bad", "waiting"])
     assert worker.poll() is None
+
+
+def test_what_has_left_the_project_file_keeps_its_payloads_until_it_is_let_go(site):
+    subscriber = '[profiles.{}]\nhandler = "steps:nothing"\nsubscribe = {}\nbackup_days = 0\n'.format
+    topic = f"{site.prefix}big"
+    site.open(subscriber("one", [topic]) + subscriber("two", [topic])).publish(topic, bytes(600_000))
+    project = site.open(subscriber("one", []))
+    warnings = project.status().warnings
+    assert len(warnings) == 2
+    for warning in warnings:
+        assert len(site.stored()) == 1
+        site.command(*warning.partition(": tokenbus ")[2].split())
+    assert (project.status().warnings, site.stored()) == ([], [])
