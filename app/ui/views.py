@@ -94,14 +94,14 @@ def _graph(config: Config, groups: list[GroupStatus], done: dict[str, int]) -> t
     edges: dict[tuple[str, str, str], View] = {}
     for step in config.steps.values():
         found = [(node(topic), step.owner, "", "subscribes", False) for topic in step.subscribe]
-        for target, topic, label, detail, later in _calls(step):
+        for target, topic, label, detail, later in _calls(step, config.alert):
             found.append((step.owner, target or node(str(topic)), label, detail, later))
         for edge in found:
             edges[edge[:3]] = dict(zip(("source", "target", "label", "detail", "later"), edge, strict=True))
     return list(nodes.values()), list(edges.values())
 
 
-def _calls(step: Step) -> Iterator[tuple[str | None, str | None, str, str, bool]]:
+def _calls(step: Step, default_alert: str | None) -> Iterator[tuple[str | None, str | None, str, str, bool]]:
     """Each arrow from a step: its profile or topic, its label, its tooltip, and whether it is dashed."""
     for route in step.routes:
         if isinstance(route, RangesRoute):
@@ -115,7 +115,7 @@ def _calls(step: Step) -> Iterator[tuple[str | None, str | None, str, str, bool]
         yield route.target, route.topic, label, detail, bool(after)
         if route.on_complete:
             yield route.on_complete, None, "on_complete", f"when {route.name} is complete", True
-    if step.alert:
+    if step.alert and step.alert != default_alert:  # an arrow from every box would hide the routes
         yield step.alert, None, "alert", "when a job has spent its retries", True
 
 

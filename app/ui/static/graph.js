@@ -54,8 +54,8 @@ function box(node, { x, y }) {
   return h(`g.node.${style}`, { transform: `translate(${x} ${y})` },
     h("title", `${node.name}: ${node.detail}`),
     h("rect.box", { width: WIDTH, height: HEIGHT, rx: node.counts ? 8 : 18 }),
-    line(0, "name", cut(node.name, 19)),
-    line(1, "", node.counts ? parts({ done, waiting }) || "no jobs yet" : "topic"),
+    line(0, "name", cut(node.name, 17)),
+    line(1, "", node.counts ? parts({ done, waiting }) || (failed || running ? "0 done" : "idle") : "topic"),
     line(2, "problem", parts({ failed, running })));
 }
 

@@ -64,7 +64,10 @@ function failure(job, open) {
 const failures = (jobs, open, all = jobs.length) => jobs.length > 0 &&
   h("section.alarm",
     heading("Failed jobs", all > jobs.length && quiet(`the oldest ${jobs.length} of ${number(all)}`)),
-    jobs.map((job, index) => failure(job, open && index === 0)));
+    jobs.slice(0, 3).map((job, index) => failure(job, open && index === 0)),
+    jobs.length > 3 && h("details",
+      h("summary", `${jobs.length - 3} more`),
+      h("div.stack.more", jobs.slice(3).map((job) => failure(job, false)))));
 
 export function overview(data) {
   const [chart, peak] = throughput(data.throughput);
