@@ -5,7 +5,6 @@ import random
 import socket
 from datetime import datetime, timedelta
 from functools import partial
-from itertools import islice
 from urllib.parse import urlsplit
 
 import pymongo
@@ -17,6 +16,7 @@ from benchmarks.workloads import PROGRAMS
 from tokenbus.backends.sql import connect
 
 PEERS = (
+    "orjson",
     "pymongoarrow==1.15.0",
     "adbc-driver-postgresql==1.13.0",
     "adbc-driver-sqlite==1.13.0",
@@ -65,17 +65,27 @@ def misfit(n, dice):
     return flat(n, dice) | ({"quantity": "many"} if n > 1000 and n % 1000 == 0 else {})
 
 
+def fill(collection, shape, size):
+    """Gives the names of the fields. Past 100,000 documents the server repeats them, with their own `n`."""
+    dice, block = random.Random(1), min(size, 100_000)
+    made = [shape(n, dice) for n in range(block)]
+    collection.database.block.insert_many(made)
+    for first in range(0, size, block):
+        copy = [{"$limit": size - first}, {"$unset": "_id"}, {"$set": {"n": {"$add": ["$n", first]}}}]
+        collection.database.block.aggregate(
+            [*copy, {"$merge": {"into": collection.name, "whenMatched": "fail"}}]
+        )
+    collection.database.block.drop()
+    return set().union(*made)
+
+
 class Orders:
     """A collection, and each tool's way to import it."""
 
     def __init__(self, bench, shape, size):
         self.bench, self.size, self.uri = bench, size, bench.database(bench.mongo)
-        dice = random.Random(1)
-        stream, self.fields = (shape(n, dice) for n in range(size)), set()
         with pymongo.MongoClient(self.uri) as client:
-            while some := list(islice(stream, 20_000)):
-                client.get_default_database().orders.insert_many(some)
-                self.fields.update(*some)
+            self.fields = fill(client.get_default_database().orders, shape, size)
             client.admin.command("fsync")  # or the first contender would pay for it
 
     def target(self, kind):
@@ -157,6 +167,14 @@ beside_peers("import-sparse", "300 sparse fields into PostgreSQL", sparse, "post
 beside_peers("import-misfits", "One misfit in 1,000, into PostgreSQL", misfit, "postgres", ["Sling"], **WIDE)
 
 
+@documents("import-again", "Replace the rows of a PostgreSQL table", **WIDE)
+def again(bench, size):
+    """The script drops the table and makes it anew, with no regard for its indexes, grants and views."""
+    orders = Orders(bench, flat, size)
+    tools = {"Tokenbus": orders.tokenbus, SCRIPT: orders.script}
+    yield {name: orders.into("postgres", tool, again=True) for name, tool in tools.items()}
+
+
 @documents("import-upsert", "Upsert every row of a PostgreSQL table", **WIDE)
 def upsert(bench, size):
     orders = Orders(bench, flat, size)
@@ -188,7 +206,13 @@ def pipeline(bench, size):
 )
 def scale(bench, size):
     many, few = Orders(bench, flat, size), Orders(bench, flat, size // 10)
+
+    def in_200_mb():
+        sample = many.into("postgres", many.tokenbus)()
+        expect(f"at most 200 MB in a process ({sample.largest:,} bytes)", sample.largest <= 200e6, True)
+        return sample
+
     yield {
-        "Tokenbus, all documents": many.into("postgres", many.tokenbus),
+        "Tokenbus, all documents": in_200_mb,
         "a tenth of them": few.into("postgres", few.tokenbus),
     }

@@ -1,8 +1,9 @@
 """A peer: pymongoarrow reads a collection into Arrow, and ADBC writes that. Arguments: URI, table, target."""
 
-import json
+import gc
 import sys
 
+import orjson
 import pyarrow as pa
 import pymongo
 from pymongoarrow.api import find_arrow_all
@@ -18,7 +19,7 @@ def plain(column):
     if isinstance(column.type, Decimal128Type):
         return pa.array([value.to_decimal() for value in column.to_pylist()])
     if pa.types.is_nested(column.type):
-        return pa.array(list(map(json.dumps, column.to_pylist())))
+        return pa.array(list(map(orjson.dumps, column.to_pylist())), pa.string())
     return column
 
 
@@ -30,6 +31,7 @@ def connect(url):
     return dbapi.connect(url.removeprefix("sqlite:///"))
 
 
+gc.disable()
 uri, name, target = sys.argv[1:]
 found = find_arrow_all(pymongo.MongoClient(uri).get_default_database()[name], {})
 table = pa.table(list(map(plain, found.columns)), found.column_names)

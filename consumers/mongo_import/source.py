@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import bson
 from bson.codec_options import CodecOptions, DatetimeConversion
-from bson.raw_bson import RawBSONDocument
+from bson.raw_bson import RawBSONDocument, _RawArrayBSONDocument
 from motor.motor_asyncio import AsyncIOMotorClient
 from pymongo import errors
 
@@ -92,6 +92,17 @@ def disconnect() -> None:
     for url, loop in list(_clients):
         if loop is asyncio.get_running_loop():
             _clients.pop((url, loop)).close()
+
+
+def _unpack_batch(response: Any, *_: Any, **__: Any) -> list[dict[str, Any]]:
+    """Stands in for a raw cursor's `_unpack_response`, which makes an object for each document only to
+    drop it, and so takes a third of a load's time. It is one reason why PyMongo's version is bounded.
+    """
+    reply = dict(RawBSONDocument(response.payload_document))
+    if "cursor" in reply:
+        reply["cursor"] = dict(_RawArrayBSONDocument(reply["cursor"].raw))
+        bson._convert_raw_document_lists_to_streams(reply)
+    return [reply]
 
 
 def time_is_up(limit: float | None) -> DataError:
@@ -200,6 +211,7 @@ class Source:
 
         async def fetch() -> bytes | None:
             while cursor.alive:  # an empty batch is not the end
+                cursor.delegate._unpack_response = _unpack_batch  # an aggregation gets its delegate late
                 with suppress(StopAsyncIteration):
                     return bytes(await cursor.next())
             return None
