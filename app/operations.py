@@ -39,8 +39,8 @@ async def status(stores: Stores, only: Collection[str] | None = None) -> Status:
         runs = [reports.run_status(tx, config, run) for run in reports.recent_runs(tx)]
         warnings = [_stranded(group) for group in found if not group.in_project and not group.workers]
         warnings += [
-            f'the profile "{step.name}" no longer subscribes to "{topic}", but keeps its place and its messages '
-            f"there; let them go with: tokenbus cancel --profile {step.name} --topic {topic}"
+            f'the profile "{step.name}" no longer subscribes to "{topic}", but keeps its place there; '
+            f"let it go with: tokenbus cancel --profile {step.name} --topic {topic}"
             for step in config.steps.values()
             for topic in groups.get(step.topic, ())
             if topic not in step.topics
@@ -77,6 +77,8 @@ async def _select(stores: Stores, choice: Choice) -> control.Selection:
     run, profile, key, job = choice
     if not (run or profile or job):
         raise UsageError("name a run, or a profile with --profile" + " beside the key" * (key is not None))
+    if job and not job.isalnum():
+        raise UsageError(f'there is no job "{job}"')
     if run:
         await run_status(stores, run)
     groups = await stores.ledger.reading(_groups, stores.config, profile) if profile else []
@@ -128,6 +130,8 @@ async def _cancel_groups(stores: Stores, selection: control.Selection) -> int:
         if not group.endswith("._finish")  # an import's closing jobs still run, since they clean up
     }
     count = await stores.ledger.writing(control.cancel_groups, selection, ends)
-    if selection.key is None and (gone := [group for group in selection.groups if not config.step_on(group)]):
+    if selection.key is None and (
+        gone := [group for group in selection.groups if group not in config.by_topic]
+    ):
         await stores.ledger.writing(control.forget_groups, gone)
     return count

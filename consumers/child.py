@@ -103,8 +103,11 @@ class Child:
 
     def cause_of_death(self) -> Blame | None:
         slot, code = self.slot, self.process.returncode
-        if self.blame or self.blameless or slot.lapsed or not slot.started:
+        if self.blame or self.blameless or slot.lapsed:
             return self.blame
+        if not slot.started:  # a fault of Tokenbus's own, which would come again and again
+            why = "its runner crashed while it recorded the job; the worker's standard error has the cause"
+            return Blame(slot.position, slot.span, why) if code == 1 and slot.epoch else None
         how = (
             f"was killed by {signal.Signals(-code).name}"
             if -code in signal.valid_signals() and -code < 32

@@ -86,7 +86,7 @@ class Worker:
         self._by_group = {step.topic: step for step in steps}
         self._subscriptions = [(step.topic, topic) for step in steps for topic in step.topics]
         self._intakes: dict[tuple[str, str], tuple[Intake, asyncio.Task[None]]] = {}
-        self._lease = min(10, *(step.lease for step in steps))
+        self._lease = workers.lease_of(steps)
         self._beat = 0.0
         self.ended_in: str | None = None
         """The outage in which it stopped."""

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
+from typing import Any
 
-from sqlalchemy import Connection, inspect, select
+from sqlalchemy import Connection, event, inspect, select
+from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.exc import DBAPIError
 
-from tokenbus.backends.sql.database import RECEIPTS, Database, Receipt
+from tokenbus.backends.sql.database import RECEIPTS, Database, Receipt, in_parts
 from tokenbus.contracts.errors import OutageError, TokenbusError, UsageError
 
 
@@ -22,6 +24,11 @@ class Transaction:
         self.database, self._off_the_clock = database, off_the_clock
         self._connection: Connection | None = None
         self._has_table = False
+        self._raised: BaseException | None = None
+        event.listen(database.engine, "handle_error", self._remember)
+
+    def _remember(self, context: ExceptionContext) -> None:
+        self._raised = context.sqlalchemy_exception
 
     def begin(self) -> Connection:
         connection = self._connection
@@ -40,11 +47,10 @@ class Transaction:
             with self.database.watched():
                 self._ensure_table()
                 connection = self.begin()
-                parts = (jobs[start : start + 5000] for start in range(0, len(jobs), 5000))
                 query = select(RECEIPTS.c.job, RECEIPTS.c.plan)
                 found = {
                     job: plan
-                    for part in parts
+                    for part in in_parts(jobs)
                     for job, plan in connection.execute(query.where(RECEIPTS.c.job.in_(part)))
                 }
                 connection.rollback()
@@ -72,12 +78,22 @@ class Transaction:
         with self.database.watched():
             self.database.commit(connection, receipts)
 
-    def outage(self, error: BaseException) -> OutageError | None:
-        """The outage of this database that a handler's error comes down to, however it was wrapped."""
+    def outage(self, causes: Sequence[BaseException], *, trusted: bool) -> OutageError | None:
+        """The outage of this database that a handler's error comes down to, however it was wrapped.
+
+        Unless the handler is `trusted` to reach no other, an error of the same driver may be another's.
+        """
         connection = self._connection
         if connection is not None and not connection.closed and connection.invalidated:
             return OutageError(self.database.what, "the connection was lost")
-        return self.database.outage(error) if connection is not None else None
+        outages = (self.database.outage(each) for each in causes if trusted or self._is_own(each))
+        return next(filter(None, outages), None)
+
+    def _is_own(self, error: BaseException) -> bool:
+        if error is self._raised or self._connection is None or self._connection.closed:
+            return error is self._raised
+        driver: Any = self._connection.connection.driver_connection  # a handler may have gone straight to it
+        return bool(getattr(driver, "broken", False) or not getattr(driver, "open", True))
 
     def abort(self) -> None:
         """Drop the connection, and with it whatever state a failed handler left it in."""
@@ -93,10 +109,8 @@ class Transaction:
         with suppress(OutageError, DBAPIError):
             try:
                 connection = self.begin()
-                for start in range(0, len(jobs), 5000):
-                    connection.execute(
-                        RECEIPTS.delete().where(RECEIPTS.c.job.in_(jobs[start : start + 5000]))
-                    )
+                for part in in_parts(jobs):
+                    connection.execute(RECEIPTS.delete().where(RECEIPTS.c.job.in_(part)))
                 Connection.commit(connection)
             except BaseException:
                 self.abort()

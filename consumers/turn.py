@@ -165,15 +165,16 @@ class Turn:
         return self._fail(failed)
 
     def _outage(self, error: BaseException) -> OutageError | None:
-        cause: BaseException | None = error
-        for _ in range(20):
-            if isinstance(cause, OutageError):
-                return cause
-            cause = cause and (cause.__cause__ or cause.__context__)
+        causes = [error]
+        while len(causes) < 20 and (cause := causes[-1].__cause__ or causes[-1].__context__):
+            causes.append(cause)
+        if outage := next((each for each in causes if isinstance(each, OutageError)), None):
+            return outage
         has_sheets = any(view.sheets for view in self._context.views.values())
         if has_sheets and isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             return OutageError(f"the disk of {self._runner.stores.config.home}", str(error.strerror))
-        return self._context.transaction.outage(error) if self._context.transaction else None
+        transaction = self._context.transaction
+        return transaction.outage(causes, trusted=bool(self._step.mongo_import)) if transaction else None
 
     def _execute(self, group: list[Message], handler: Callable[[Any], Any]) -> Plans:
         context, slot, step = self._context, self._slot, self._step
@@ -243,12 +244,13 @@ class Turn:
             return None
         if not piece.messages or piece.messages[0].offset >= position:  # a commit whose answer was lost
             return 1
-        place = self._claim.place
-
+        place, overtaken = self._claim.place, set[int]()
         for message in group:
             if not (plan := plans.get(message.offset)):
                 continue
             cancelled = fanouts.is_cancelled(tx, place.run_id(message), place.replay or message.fanout)
+            if cancelled:
+                overtaken.add(message.offset)
 
             def send(fanout: FanOut, cancelled: bool = cancelled) -> Answer | None:
                 fanouts.start(tx, fanout, cancelled=cancelled)
@@ -267,6 +269,10 @@ class Turn:
                 fanouts.add_results(tx, source.closes, plan.results)
         for message in group:
             files.release(tx, place.job_id(message))
+        if any(plan.void for plan in plans.values()):  # rolled back for a job that is cancelled by now
+            piece.pass_over(lambda message: message.offset in overtaken)
+            claims.release(piece, started=True)
+            return None
         piece.settle(position)
         piece.save()
         if piece.row.stop:

@@ -16,19 +16,22 @@ from tokenbus.contracts.profile import TOPIC, Name, Profile, RangesRoute, Settin
 from tokenbus.contracts.text import suggestion
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
-_URL_PASSWORD = re.compile(r"://[^:/@\s]*:(\S+)@")
+_URL_PASSWORD = re.compile(r"://[^:/@\s]*:(.+)@")
 _OPTION_PASSWORD = re.compile(r"(?i)(?:password|secret|token)=([^&\s]+)")
 _IMPORT_STEPS = "tokenbus.consumers.mongo_import.steps"
 
 
-def expand(value: str, setting: str) -> str:
-    """Put in each `${NAME}` from the environment. In a URL's password, the value is escaped."""
+def expand(value: str, setting: str | None) -> str:
+    """Put in each `${NAME}` from the environment. In a URL's password, the value is escaped.
+
+    With no `setting` to name in an error, an unset variable is empty.
+    """
     password = _URL_PASSWORD.search(value)
 
     def read(match: re.Match[str]) -> str:
-        if match[1] not in os.environ:
+        if setting and match[1] not in os.environ:
             raise UsageError(f"{setting} needs the environment variable {match[1]}, which is not set")
-        text = os.environ[match[1]]
+        text = os.environ.get(match[1], "")
         return (
             quote(text, safe="")
             if password and password.start(1) <= match.start() < password.end(1)
@@ -149,6 +152,10 @@ class Config(Settings):
         """Every profile as the engine runs it, by name."""
         return {step.name: step for name in self.profiles for step in self._steps_of(name)}
 
+    @cached_property
+    def by_topic(self) -> dict[str, Step]:
+        return {step.topic: step for step in self.steps.values()}
+
     def _steps_of(self, name: str) -> Iterator[Step]:
         profile = self.profiles[name]
         topic = self.prefix + (profile.group or name)
@@ -191,7 +198,7 @@ class Config(Settings):
         """The step that a name stands for, as a profile's name or as its own topic."""
         if topic in self.profiles:
             return self.steps[topic]
-        return next((step for step in self.steps.values() if step.topic == topic), None)
+        return self.by_topic.get(topic)
 
     def reach(self, names: Iterable[str]) -> set[str]:
         """The steps that these lead to by calls and alerts, themselves included."""
@@ -210,9 +217,12 @@ class Config(Settings):
         """The text without any configured password."""
         secrets: set[str] = set()
         for value in (self.bus, self.ledger, self.payloads, *self.connections.values()):
-            url = _VARIABLE.sub(lambda match: os.environ.get(match[1], ""), value or "")
-            secrets.update(_URL_PASSWORD.findall(url), _OPTION_PASSWORD.findall(url))
-        secrets.add(_VARIABLE.sub(lambda match: os.environ.get(match[1], ""), self.kafka.password or ""))
+            url = expand(value or "", None)
+            for password in _URL_PASSWORD.findall(url):  # any "@" may be the one that ends it
+                secrets.update(password[: at.start()] for at in re.finditer("@|$", password))
+            secrets.update(_OPTION_PASSWORD.findall(url))
+            secrets.update(expand(each, None) for each in _OPTION_PASSWORD.findall(value or ""))
+        secrets.add(expand(self.kafka.password or "", None))
         forms = {
             form for secret in secrets if secret for form in (secret, unquote(secret), quote(secret, safe=""))
         }

@@ -87,7 +87,9 @@ def header_list(given: Mapping[str, str | bytes]) -> list[tuple[str, bytes]]:
     headers = {
         name: v if isinstance(v, bytes) else v.encode(errors="surrogateescape") for name, v in given.items()
     }
-    if (size := sum(len(name) + len(value) for name, value in headers.items())) > limits.HEADERS_BYTES:
+    if (
+        size := sum(len(name.encode()) + len(value) for name, value in headers.items())
+    ) > limits.HEADERS_BYTES:
         raise UsageError(f"the headers take {size:,} bytes, and the limit is {limits.HEADERS_BYTES:,}")
     return list(headers.items())
 
@@ -110,11 +112,17 @@ class Publisher:
                 return await self._publish(what, deliver)
         except DataError as error:
             raise UsageError(str(error)) from None
+        except UnicodeEncodeError as error:
+            raise UsageError(f"{error.object[:100]!r} is not valid text") from None
 
     async def _publish(self, what: Publication, deliver: bool) -> str:
         step = self._config.step_on(what.topic)
         if not step and not re.fullmatch(TOPIC, what.topic):
             raise UsageError(f'"{what.topic[:300]}" is no topic name: use letters, digits, ".", "_" and "-"')
+        if what.topic == f"{self._config.prefix}_ledger":
+            raise UsageError(f'the topic "{what.topic}" is Tokenbus\'s own')
+        if not isinstance(what.id, str | None):
+            raise UsageError(f"an id must be text, not {type(what.id).__name__}")
         if what.lines and what.tokens is not None:
             raise UsageError("publish takes tokens or lines, not both")
         if what.id is not None and not (0 < len(what.id) <= limits.ID_CHARACTERS and what.id.isprintable()):

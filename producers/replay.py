@@ -1,5 +1,6 @@
 """`replay` and `tail`: reading a topic's stored messages by time, offset, run and key."""
 
+import asyncio
 import re
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
@@ -53,6 +54,8 @@ class Span:
         step = config.step_on(topic)
         if not step and not re.fullmatch(TOPIC, topic):
             raise UsageError(f'there is no topic "{topic[:300]}"')
+        if run and not run.isprintable():
+            raise UsageError(f'there is no run "{run}"')
         return cls(
             step.topic if step else topic, start, end, run, None if key is None else messages.key_bytes(key)
         )
@@ -66,6 +69,8 @@ class Span:
         named = {point[0] for point in (first, last) if isinstance(point, tuple)}
         if len(named) > 1 or not named <= stored.keys():
             raise UsageError(f'name one partition of "{self.topic}", from 0 to {len(stored) - 1}')
+        if first is not None and type(first) is type(last) and first > last:  # type: ignore[operator]
+            raise UsageError(f"the start ({self.start}) lies after the end ({self.end})")
         starts = await stores.bus.offsets_at(self.topic, first) if isinstance(first, int) else {}
         ends = await stores.bus.offsets_at(self.topic, last + 1) if isinstance(last, int) else {}
         ranges = {}
@@ -128,6 +133,10 @@ async def replay(stores: Stores, span: Span, step: Step, *, routes: bool, dry_ru
         return Replay(run=None, messages=await _queue(stores, span, step, None))
     await ledger.writing(replays.begin, fanout)
     try:
+        for _ in range(50):  # quick jobs record their progress in groups, so let them come to a halt
+            if not await ledger.reading(replays.is_running, step.topic):
+                break
+            await asyncio.sleep(0.02)
         total = await _queue(stores, span, step, fanout)
         await ledger.writing(replays.activate, fanout, total)
     except BaseException:
@@ -148,7 +157,7 @@ async def _queue(stores: Stores, span: Span, step: Step, fanout: FanOut | None) 
     def take(tx: Tx, part: int, found: list[Message]) -> int:
         place = Place(step.topic, span.topic, part)
         if up_to_position and found:
-            waiting = replays.not_yet_run(tx, place, found[0].offset, found[-1].offset)
+            waiting = replays.not_yet_run(tx, place, found[0].offset, found[-1].offset, step.batch or 1)
             found = [message for message in found if message.offset not in waiting]
         if not fanout:
             return len(replays.vet(tx, span.topic, found)[0])

@@ -152,7 +152,7 @@ class Preparation:
         if route.key:
             fanout.key = messages.key_bytes(variables.fill(route.key, self._values))
         elif not route.parameters and route.ordered and origin.key is not None:
-            fanout.key, fanout.carries_key = origin.key, True
+            fanout.key, fanout.carries_key = messages.key_bytes(origin.key), True
         name = route.parameters
         if name and self._values.get(name) is None:
             hint = suggestion(name, self._values.keys() - {name})

@@ -95,3 +95,18 @@ def test_a_call_keeps_its_token_run_and_counter_on_the_bus(token, run, counter):
 def test_any_record_becomes_a_message_with_its_value(value, headers):
     [message] = messages.decode([record(None, value, headers)])
     assert (message.value, message.payload) == (value, None)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://u:${PW}@h/d",
+        "postgresql://u:correct horse@h/d?application_name=etl@prod",
+        "postgresql://u@h/d?password=${PW}",
+        "mongodb://u:correct%20horse@a,b/d",
+    ],
+)
+def test_a_password_is_hidden_however_the_url_holds_it(monkeypatch, url):
+    monkeypatch.setenv("PW", "correct horse")
+    config = parse(f'[connections]\nw = "{url}"'.encode(), "f")
+    assert config.redact("tried correct horse, then correct%20horse") == "tried ***, then ***"

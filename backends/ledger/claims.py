@@ -66,10 +66,13 @@ def doomed(piece: Slice) -> set[int]:
     any_halt = "EXISTS (SELECT 1 FROM fanouts WHERE halt > 0)"
     if not tx.value(f"SELECT {any_halt} OR EXISTS (SELECT 1 FROM drops WHERE grp = :grp)", grp=place.grp):
         return set()
-    runs, halted = fanouts.halted(tx, filter(None, {place.replay_run or message.run for message in messages}))
     if place.replay:
-        return {message.offset for message in messages} if place.replay in halted else set()
-    offsets = {m.offset for m in messages if (m.fanout in halted if m.fanout else m.run in runs)}
+        return {message.offset for message in messages} if fanouts.halted(tx, [place.replay]) else set()
+    halted = fanouts.halted(tx, {m.fanout for m in messages if m.fanout})
+    # Another client's record has a run only once it has started.
+    lone = {m.offset: place.run_id(m) for m in messages if not m.fanout and (m.run or m is messages[0])}
+    runs = fanouts.cancelled(tx, lone.values())
+    offsets = {m.offset for m in messages if m.fanout in halted or lone.get(m.offset) in runs}
     here = {"grp": place.grp, "topic": place.topic, "part": place.part}
     for upto, key in tx.all(
         "SELECT upto, key FROM drops WHERE grp = :grp AND topic = :topic AND part = :part", **here
@@ -125,7 +128,11 @@ def make_way(tx: Tx, epoch: int, position: int, *, batch: bool) -> None:
     piece.hand_over(
         lambda message: message is not first and (message.key is None or message.key != first.key)
     )
-    piece.save(queue=piece.place.own_queue(first), sharing=int(Sharing.ONE_KEY), stop=piece.row.stop or 1)
+    piece.save(
+        queue=piece.place.own_queue(first),
+        sharing=int(Sharing.ONE_KEY),
+        stop=piece.row.stop or int(fanouts.Stop.SOON),
+    )
     slices.promote(tx, piece.place.grp, piece.row.queue)
 
 

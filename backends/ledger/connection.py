@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections import namedtuple
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -13,6 +13,7 @@ from sqlalchemy import Connection, text
 from sqlalchemy.exc import DBAPIError
 
 from tokenbus.backends.sql import LedgerDatabase, connect_ledger
+from tokenbus.backends.sql.database import in_parts
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import OutageError, TokenbusError
 
@@ -63,6 +64,10 @@ class Tx:
         if not (rows := cursor.fetchall()):
             return []
         return list(map(_row_type(self._database.column_names(cursor))._make, rows))
+
+    def among(self, sql: str, some: Iterable[Any], /, **values: Any) -> list[Any]:
+        """The rows of a query with `IN :some`, however many those are."""
+        return [row for part in in_parts(list(some)) for row in self.all(sql, some=part, **values)]
 
     def one(self, sql: str, /, **values: Any) -> Any:
         """The first row, or None."""

@@ -1,5 +1,6 @@
 """`retry`, `skip` and `cancel`."""
 
+import re
 import secrets
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -7,11 +8,13 @@ from typing import Any
 
 from tokenbus.backends.ledger import claims, fanouts, outcomes, slices
 from tokenbus.backends.ledger.connection import Tx
-from tokenbus.backends.ledger.fanouts import Halt
+from tokenbus.backends.ledger.fanouts import Halt, Stop
 from tokenbus.backends.ledger.slices import Slice
 from tokenbus.contracts.fanout import FanOut, Target, derive_id
 
 _STANDING = "(state IN ('failed', 'dead') OR state = 'ready' AND spent > 0 AND due > :now)"
+_IN_LANES = """SELECT job FROM fanouts f JOIN failures x ON x.fanout = f.id
+               WHERE f.state = 'open' AND f.key IS NOT NULL AND f.lanes > 1 AND f.key = :key"""
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Selection:
         """Each is read afresh, since acting on one may change the next."""
         given = {"job_run = :run": self.run, "grp IN :groups": self.groups, "job = :job": self.job}
         where = [condition, *(test for test, value in given.items() if value)]
-        where += ["job_key = :key"] if self.key is not None else []
+        where += [f"(job_key = :key OR job IN ({_IN_LANES}))"] if self.key is not None else []
         sql = f"FROM slices WHERE {' AND '.join(where)}"
         values = {"run": self.run, "groups": list(self.groups), "key": self.key, "job": self.job}
         # Callers first: they take their failed calls with them.
@@ -54,7 +57,8 @@ def skip(tx: Tx, selection: Selection) -> int:
 
 def _skip(tx: Tx, row: Any) -> int:
     if row.waits_for:  # its route has ended, so the calls after the failed one never run
-        tx.run("UPDATE fanouts SET halt = 1 WHERE id = :id AND halt = 0 AND state = 'open'", id=row.waits_for)
+        passing = f"UPDATE fanouts SET halt = {Halt.PASSING} WHERE id = :id AND halt = 0 AND state = 'open'"
+        tx.run(passing, id=row.waits_for)
     if row.fails:
         tx.update("fanouts", row.fails, answered=0)
     tx.run("UPDATE failures SET skipped = 1 WHERE job = :job", job=row.job)
@@ -76,17 +80,20 @@ def cancel_run(tx: Tx, run: str) -> int:
     ):
         return 0
     count = _halt(tx, "run = :run", Halt.RUN_CANCELLED, run=run)
-    fanouts.release_readers(tx, "fanout IN (SELECT id FROM fanouts WHERE run = :run)", run=run)
     _sweep(tx, "(run = :run OR job_run = :run)", run=run)
+    grace = int(fanouts.any_cancelled_job_runs(tx))  # a day, for a subscriber that is still reading
+    fanouts.release_readers(tx, "fanout IN (SELECT id FROM fanouts WHERE run = :run)", grace, run=run)
     return count
 
 
 def cancel_groups(tx: Tx, selection: Selection, ends: Mapping[tuple[str, str], Mapping[int, int]]) -> int:
     """Drop what the groups have not run, up to the given ends of their topics."""
     values = {"groups": list(selection.groups), "key": selection.key}
-    keyed = "" if selection.key is None else " AND (key = :key OR id = :own_key)"
-    own_key = (selection.key or b"")[:20].decode("ascii", "ignore")  # a fan-out's own key starts with its id
-    count = _halt(tx, f"state = 'open' AND grp IN :groups{keyed}", Halt.CANCELLED, own_key=own_key, **values)
+    keyed = "" if selection.key is None else " AND (key = :key OR lanes > 1 AND key = :stem OR id = :own)"
+    stem = re.sub(rb"/\d+$", b"", selection.key or b"")  # a lane's key stands for its whole fan-out
+    own = stem.decode() if stem.isalnum() else ""  # with no key of the user's, that is its id
+    where = f"state = 'open' AND grp IN :groups{keyed}"
+    count = _halt(tx, where, Halt.CANCELLED, stem=stem, own=own, **values)
     for (group, topic), parts in ends.items():
         drop = {"grp": group, "topic": topic, "key": selection.key}
         tx.insert("drops", *({**drop, "part": part, "upto": end} for part, end in parts.items() if end))
@@ -127,7 +134,8 @@ def _sweep(tx: Tx, where: str, **values: Any) -> int:
     for slice_id in tx.column("SELECT id FROM slices WHERE state = 'running'"):
         piece = Slice(tx, tx.one("UPDATE slices SET stop = stop WHERE id = :id RETURNING *", id=slice_id))
         if offsets := claims.doomed(piece):
-            tx.update("slices", slice_id, stop=2 if piece.row.pos in offsets else max(piece.row.stop, 1))
+            stop = Stop.CANCELLED if piece.row.pos in offsets else Stop.SOON
+            tx.update("slices", slice_id, stop=max(piece.row.stop, int(stop)))
     for slice_id in tx.column(
         f"SELECT id FROM slices WHERE {where} AND state <> 'running' ORDER BY id DESC LIMIT 200", **values
     ) + tx.column(

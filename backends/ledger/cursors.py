@@ -164,13 +164,9 @@ def check(message: Message, row: Source | None, topic: str, own_topic: bool) -> 
 
 
 def sources(tx: Tx, messages: list[Message]) -> dict[str, Source]:
-    ids = list({message.fanout for message in messages if message.fanout})
-    sql = "SELECT id, run, topic, grp, payload, total, lanes, created FROM fanouts WHERE id IN :ids"
-    return {
-        row.id: Source(*row)
-        for start in range(0, len(ids), 5000)
-        for row in tx.all(sql, ids=ids[start : start + 5000])
-    }
+    ids = {message.fanout for message in messages if message.fanout}
+    sql = "SELECT id, run, topic, grp, payload, total, lanes, created FROM fanouts WHERE id IN :some"
+    return {row.id: Source(*row) for row in tx.among(sql, ids)}
 
 
 class _Admission:
@@ -183,12 +179,8 @@ class _Admission:
         tx, (group, topic, *_) = self.tx, self.where
         rows = sources(tx, self.messages)
         ids = list({message.fanout for message in self.messages if message.fanout})
-        sql = "SELECT fanout, lane, counter FROM lanes WHERE fanout IN :ids AND grp = :grp"
-        before = {
-            (fanout, lane): counter
-            for start in range(0, len(ids), 5000)
-            for fanout, lane, counter in tx.all(sql, ids=ids[start : start + 5000], grp=group)
-        }
+        sql = "SELECT fanout, lane, counter FROM lanes WHERE fanout IN :some AND grp = :grp"
+        before = {(fanout, lane): counter for fanout, lane, counter in tx.among(sql, ids, grp=group)}
         last, taken, lost = dict(before), dict.fromkeys(ids, 0), dict[str, int]()
         admitted = []
         for message in self.messages:

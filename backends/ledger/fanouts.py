@@ -26,6 +26,14 @@ class Halt(IntEnum):
     RUN_CANCELLED = 3
 
 
+class Stop(IntEnum):
+    """What a running slice's runner is told with its next record of progress."""
+
+    SOON = 1
+    CANCELLED = 2
+    """The job in flight is itself cancelled."""
+
+
 def get(tx: Tx, fanout_id: str | None) -> FanOut | None:
     spec = tx.value("SELECT spec FROM fanouts WHERE id = :id", id=fanout_id) if fanout_id else None
     return decode(spec) if spec else None
@@ -67,7 +75,11 @@ def start(tx: Tx, fanout: FanOut, *, cancelled: bool = False, root: bool = False
         tx.run("UPDATE fanouts SET children = children + 1 WHERE id = :id", id=fanout.parent)
     files.hold(tx, fanout.call_files, fanout.id)
     files.hold(tx, fanout.list_files, f"{fanout.id}/lists")
-    if not target.group and fanout.total and (stored or fanout.variables != b"{}" or fanout.form != "event"):
+    if (
+        fanout.total
+        and fanout.role != "replay"
+        and (stored or fanout.variables != b"{}" or fanout.form != "event")
+    ):
         _count_subscribers(tx, fanout, stored)
     if closer := fanout.closer:
         entry = {"scope": closer.closes, "id": closer.id, "created": tx.now, "spec": msgpack.encode(closer)}
@@ -79,22 +91,23 @@ def start(tx: Tx, fanout: FanOut, *, cancelled: bool = False, root: bool = False
 
 def _count_subscribers(tx: Tx, fanout: FanOut, stored: list[str]) -> None:
     """Each subscriber holds the files, and the row with its variables, until it has run every event."""
-    subscribers = tx.all(
-        "SELECT grp, days FROM subscriptions WHERE topic = :topic", topic=fanout.target.topic
-    )
+    others = "SELECT grp, days FROM subscriptions WHERE topic = :topic AND grp <> :own"
+    subscribers = tx.all(others, topic=fanout.target.topic, own=fanout.target.group or "")
     for group, days in subscribers:
         tx.insert("readers", {"fanout": fanout.id, "grp": group, "remaining": fanout.total, "days": days})
         files.hold(tx, stored, f"{fanout.id}@{group}")
-    if not subscribers:  # then the target's backup_days, which are history_days, apply
+    if (
+        not subscribers and not fanout.target.group
+    ):  # then the target's backup_days, which are history_days, apply
         files.hold(tx, stored, f"{fanout.id}@")
         files.release(tx, f"{fanout.id}@", fanout.target.backup_days)
 
 
-def release_readers(tx: Tx, where: str, **values: Any) -> None:
+def release_readers(tx: Tx, where: str, least_days: float = 0, **values: Any) -> None:
     for fanout_id, group, days in tx.all(
         f"DELETE FROM readers WHERE {where} RETURNING fanout, grp, days", **values
     ):
-        files.release(tx, f"{fanout_id}@{group}", days)
+        files.release(tx, f"{fanout_id}@{group}", max(days, least_days))
 
 
 def tally(tx: Tx, group: str, counts: Mapping[str, int], outcome: str) -> None:
@@ -152,7 +165,7 @@ def _calls_ended(tx: Tx, row: Any, fanout: FanOut) -> None:
         files.release(tx, fanout.id, _kept_days(fanout))
     if row.halt >= Halt.CANCELLED:
         if fanout.waited_for:
-            reply(tx, fanout.id, Answer("it was cancelled"))
+            reply(tx, fanout.id, Answer("its calls were cancelled, so only skip or cancel can free this job"))
     elif fanout.closes:
         if not _next_closer(tx, fanout.closes):
             reply(tx, fanout.closes, Answer())
@@ -239,21 +252,28 @@ def answer(tx: Tx, fanout: FanOut) -> Answer | None:
 
 
 def is_cancelled(tx: Tx, run: str, fanout_id: str | None) -> bool:
-    sql = (
-        "SELECT 1 FROM fanouts WHERE halt > 0 AND run = :run AND (halt = 3 OR halt = 2 AND id = :id) LIMIT 1"
-    )
+    this = f"halt = {Halt.RUN_CANCELLED} OR halt = {Halt.CANCELLED} AND id = :id"
+    sql = f"SELECT 1 FROM fanouts WHERE halt > 0 AND run = :run AND ({this}) LIMIT 1"
     return bool(tx.value(sql, run=run, id=fanout_id or ""))
 
 
-def halted(tx: Tx, runs: Iterable[str]) -> tuple[set[str], set[str]]:
-    """Among these runs, those that are cancelled, and the fan-outs whose calls are not to run."""
-    rows = tx.all("SELECT run, id, halt FROM fanouts WHERE halt > 0 AND run IN :runs", runs=list(runs))
-    return {row.run for row in rows if row.halt == Halt.RUN_CANCELLED}, {row.id for row in rows}
+def halted(tx: Tx, ids: Iterable[str]) -> set[str]:
+    """Among these fan-outs, those whose calls are not to run."""
+    return {row.id for row in tx.among("SELECT id FROM fanouts WHERE id IN :some AND halt + 0 > 0", ids)}
+
+
+def cancelled(tx: Tx, runs: Iterable[str]) -> set[str]:
+    sql = f"SELECT DISTINCT run FROM fanouts WHERE halt > 0 AND halt = {Halt.RUN_CANCELLED} AND run IN :some"
+    return {row.run for row in tx.among(sql, runs)}
+
+
+def any_cancelled_job_runs(tx: Tx) -> bool:
+    return bool(tx.value(f"SELECT 1 FROM slices WHERE state = 'running' AND stop = {Stop.CANCELLED}"))
 
 
 def end_cancelled(tx: Tx) -> None:
     """A cancelled fan-out ends once no job that was running at the time can still need its files."""
     ids = tx.column("SELECT id FROM fanouts WHERE halt > 1 AND state = 'open' ORDER BY seq DESC")
-    if ids and not tx.value("SELECT 1 FROM slices WHERE state = 'running' AND stop = 2"):
+    if ids and not any_cancelled_job_runs(tx):
         for fanout_id in ids:
             progress(tx, fanout_id, abandoned=True)

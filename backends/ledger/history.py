@@ -50,12 +50,15 @@ def finished_before(tx: Tx, topic: str, limits: dict[int, int]) -> dict[int, int
 
 def prune(tx: Tx, before: float) -> bool:
     """Forget one step's worth of what ended before this time. True if there may be more."""
-    old = tx.all(
+    old = tx.all(  # a cancelled fan-out stays while any of its messages may still be met
         """SELECT id, run FROM fanouts f WHERE state = 'done' AND ended < :before
            AND NOT EXISTS (SELECT 1 FROM fanouts o WHERE o.run = f.run AND o.state <> 'done')
            AND NOT EXISTS (SELECT 1 FROM readers r WHERE r.fanout = f.id)
            AND NOT EXISTS (SELECT 1 FROM slices s WHERE s.run = f.run)
-           AND NOT EXISTS (SELECT 1 FROM gates) LIMIT :step""",
+           AND (halt = 0 OR (grp IS NULL OR taken >= sent)
+                            AND NOT EXISTS (SELECT 1 FROM slices WHERE run IS NULL))
+           AND topic NOT IN (SELECT topic FROM slices WHERE replay <> '')
+           AND NOT EXISTS (SELECT 1 FROM gates WHERE staging_until IS NOT NULL) LIMIT :step""",
         before=before,
         step=STEP,
     )

@@ -1,13 +1,14 @@
 """A job that cannot finish now waits for a route, retries, holds its key, or becomes a dead letter."""
 
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from msgspec import json
 
 from tokenbus.backends.ledger import claims, fanouts, slices
 from tokenbus.backends.ledger.connection import Tx
-from tokenbus.backends.ledger.slices import UNCLAIMED, Piece, Sharing, Slice
+from tokenbus.backends.ledger.slices import Piece, Sharing, Slice
 from tokenbus.contracts import limits, variables
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.fanout import Answer, FanOut, Target, derive_id
@@ -40,6 +41,13 @@ def _describe(piece: Slice) -> None:
         "job_run": piece.place.run_id(first),
         "job_key": first.key,
     }
+
+
+def _record(piece: Slice, entry: dict[str, Any]) -> None:
+    first, place = piece.messages[0], piece.place
+    row = {"job": piece.job["job"], "run": piece.job["job_run"], "grp": place.grp, "happened": piece.tx.now}
+    row |= {"fanout": place.replay or first.fanout, "counter": first.counter}
+    piece.tx.insert("failures", row | entry, conflict="ON CONFLICT DO NOTHING")
 
 
 def _set_aside(piece: Slice, *, in_place: bool, **changes: Any) -> None:
@@ -81,20 +89,13 @@ def fail(piece: Slice, config: Config, step: Step, failed: Failed) -> Told | Non
         "spent": job["spent"] + 1,
         "span": min(failed.span, len(piece.messages)),
     }
-    entry = {
-        "job": job["job"],
-        "attempt": job["attempt"],
-        "grp": place.grp,
-        "run": job["job_run"],
-        "happened": tx.now,
-    }
-    entry |= {"fanout": place.replay or first.fanout, "counter": first.counter, "error": error}
-    entry["traceback"] = failed.traceback and _safe(config, failed.traceback, limits.TRACEBACK_CHARACTERS)
-    tx.insert("failures", entry, conflict="ON CONFLICT DO NOTHING")
+    traceback = failed.traceback and _safe(config, failed.traceback, limits.TRACEBACK_CHARACTERS)
+    entry = {"attempt": job["attempt"], "error": error, "traceback": traceback}
+    _record(piece, entry)
     slices.tick(tx, place.grp, failed=1)
 
-    told = {name: entry[name] for name in ("run", "job", "attempt", "error", "traceback")}
-    told |= {"profile": step.name, "counter": first.counter or None}
+    told = {"profile": step.name, "run": job["job_run"], "job": job["job"], "counter": first.counter or None}
+    told |= entry
 
     in_place = bool(step.batch) or first.kind == Kind.LOSS
     if first.problem is None and job["spent"] <= step.retries:
@@ -110,23 +111,32 @@ def fail(piece: Slice, config: Config, step: Step, failed: Failed) -> Told | Non
     if direct and job["fails"]:
         where = "" if direct.closes else f"call {first.counter} of {direct.total} failed: "
         fanouts.reply(tx, job["fails"], Answer(where + error, None if direct.closes else first.counter))
-    goes_on = step.on_failure == "continue" and not job["fails"] and first.kind != Kind.LOSS
+    goes_on = step.on_failure == "continue" and first.kind != Kind.LOSS and not _is_waited_for(piece)
     if goes_on or first.kind == Kind.UNREADABLE:
-        _bury(piece)
+        _bury(piece, entry)
         return told | {"state": "dead"}
     _set_aside(piece, in_place=in_place, state="failed")
     return told | {"state": "held"}
 
 
-def _bury(piece: Slice) -> None:
-    span = piece.job["span"]
-    grave = Piece(piece.place.queue(b"d", piece.job["job"].encode()), piece.messages[:span], Sharing.ONE_KEY)
-    job = dict(piece.job)
-    first = piece.move([grave], piece.messages[span:])
-    # A large batch may have been cut into several slices, which all stay dead.
-    piece.tx.run("UPDATE slices SET state = 'dead', since = :now WHERE id >= :first", first=first)
-    for slice_id, size in piece.tx.all("SELECT id, size FROM slices WHERE id >= :first", first=first):
-        piece.tx.update("slices", slice_id, **{**job, **UNCLAIMED, "span": size})
+def _is_waited_for(piece: Slice) -> bool:
+    names = {message.fanout for message in piece.messages[: piece.job["span"]]}
+    sources = () if piece.place.replay else (fanouts.get(piece.tx, name) for name in names)
+    return any(s and s.target.group == piece.place.grp and (s.waited_for or s.closes) for s in sources)
+
+
+def _bury(piece: Slice, entry: dict[str, Any]) -> None:
+    """A batch becomes a dead letter for each run in it, so that each can be shown and freed."""
+    tx, place, span, job = piece.tx, piece.place, piece.job["span"], dict(piece.job)
+    queue = place.queue(b"d", job["job"].encode())
+    runs = groupby(piece.messages[:span], lambda message: message.fanout and place.run_id(message))
+    first = piece.move([Piece(queue, list(messages)) for _, messages in runs], piece.messages[span:])
+    for row in tx.all("SELECT * FROM slices WHERE id >= :first", first=first):
+        grave = Slice(tx, row)
+        grave.job = job | {"span": row.size}
+        _describe(grave)
+        grave.save(state="dead", since=tx.now)
+        _record(grave, entry)
     piece.release()
     if piece.place.replay:
         slices.lift_gate(piece.tx, piece.place.replay)
@@ -150,9 +160,8 @@ def _alert(piece: Slice, target: Target, step: Step, source: FanOut | None, erro
         depth=source.depth,
         awaited=bool(piece.place.replay) or (source.awaited and source.target.group == piece.place.grp),
         headers=[(name, value) for name, value in first.headers if name == "traceparent" and value],
-        variables=json.encode(variables.handed_on(json.decode(source.variables))),
+        variables=json.encode(variables.handed_on(json.decode(source.variables)) | told),
         lists={name: listed for name, listed in source.lists.items() if name not in told},
-        overrides=told,
     )
 
 

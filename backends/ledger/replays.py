@@ -2,6 +2,7 @@
 
 from tokenbus.backends.ledger import cursors, fanouts, files, slices
 from tokenbus.backends.ledger.connection import Tx
+from tokenbus.backends.ledger.fanouts import Stop
 from tokenbus.backends.ledger.slices import Place, Slice
 from tokenbus.contracts.errors import TokenbusError
 from tokenbus.contracts.fanout import FanOut
@@ -15,7 +16,13 @@ def begin(tx: Tx, replay: FanOut) -> None:
     fanouts.start(tx, replay, root=True)
     group = replay.target.topic
     tx.insert("gates", {"grp": group, "fanout": replay.id, "staging_until": tx.now + _LEASE})
-    tx.run("UPDATE slices SET stop = 1 WHERE state = 'running' AND grp = :grp AND stop = 0", grp=group)
+    tx.run(
+        f"UPDATE slices SET stop = {Stop.SOON} WHERE state = 'running' AND grp = :grp AND stop = 0", grp=group
+    )
+
+
+def is_running(tx: Tx, group: str) -> bool:
+    return bool(tx.value("SELECT 1 FROM slices WHERE state = 'running' AND grp || '' = :grp", grp=group))
 
 
 def renew(tx: Tx, replay: FanOut) -> None:
@@ -25,7 +32,7 @@ def renew(tx: Tx, replay: FanOut) -> None:
         raise TokenbusError("the replay was cancelled or stalled while it was being queued; nothing has run")
 
 
-def not_yet_run(tx: Tx, place: Place, first: int, last: int) -> set[int]:
+def not_yet_run(tx: Tx, place: Place, first: int, last: int, batch: int) -> set[int]:
     """The offsets in a range that the group has queued, and will run by itself."""
     rows = tx.all(
         "SELECT * FROM slices WHERE grp = :grp AND topic = :topic AND part = :part AND high >= :first"
@@ -39,8 +46,8 @@ def not_yet_run(tx: Tx, place: Place, first: int, last: int) -> set[int]:
     offsets: set[int] = set()
     for row in rows:
         # A job in flight ends before the replay begins, so the replay has to end with it too.
-        start = row.pos + 1 if row.state in ("running", "waiting") else row.pos
-        offsets.update(message.offset for message in Slice(tx, row).messages if message.offset >= start)
+        queued = [message.offset for message in Slice(tx, row).messages if message.offset >= row.pos]
+        offsets.update(queued[batch if row.state in ("running", "waiting") else 0 :])
     return offsets
 
 

@@ -11,6 +11,7 @@ from tokenbus.backends.bus import Bounds
 from tokenbus.backends.ledger import cursors, outbox, workers
 from tokenbus.backends.ledger.claims import PAST_GATE
 from tokenbus.backends.ledger.connection import Tx
+from tokenbus.backends.ledger.fanouts import Halt
 from tokenbus.backends.ledger.slices import Place, decode
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.messages import LONE_RUN
@@ -106,7 +107,7 @@ def at_rest(
 
 
 def profile_of(tx: Tx, config: Config, group: str) -> str:
-    if step := next((step for step in config.steps.values() if step.topic == group), None):
+    if step := config.by_topic.get(group):
         return step.name
     named = "SELECT profile FROM subscriptions WHERE grp = :grp"
     called = "SELECT profile FROM fanouts WHERE state <> 'done' AND grp = :grp"
@@ -186,7 +187,10 @@ def run_status(tx: Tx, config: Config, run: str) -> RunStatus | None:
         blocking = blockers(tx, run) if any_failed(tx) else None
         state = "held" if blocking else "running"
         failing += [row for row in blocking or () if row.job_run != run]
-    if any(step.halt == 3 or (step.halt == 2 and step.awaited and state == "done") for step in steps):
+    if any(
+        step.halt == Halt.RUN_CANCELLED or (step.halt == Halt.CANCELLED and step.awaited and state == "done")
+        for step in steps
+    ):
         state = "cancelled"
     notes = tx.all("SELECT kind, body FROM notes WHERE run = :run ORDER BY written LIMIT 200", run=run)
     return RunStatus(
@@ -245,7 +249,7 @@ def lag(
 def group_status(
     tx: Tx, config: Config, group: str, topics: list[str], bounds: Mapping[str, Mapping[int, Bounds]]
 ) -> GroupStatus:
-    step = next((step for step in config.steps.values() if step.topic == group), None)
+    step = config.by_topic.get(group)
     running = tx.all(
         "SELECT * FROM slices WHERE state = 'running' AND grp || '' = :grp ORDER BY since", grp=group
     )

@@ -137,9 +137,8 @@ def put(tx: Tx, place: Place, pieces: Sequence[Piece], size: int = SIZE) -> int:
 
 
 def _existing(tx: Tx, group: str, queues: list[bytes]) -> set[bytes]:
-    sql = "SELECT queue FROM slices WHERE grp = :grp AND queue IN :queues AND state <> 'behind'"
-    parts = (queues[start : start + 5000] for start in range(0, len(queues), 5000))
-    return {queue for part in parts for queue in tx.column(sql, grp=group, queues=part)}
+    sql = "SELECT queue FROM slices WHERE grp = :grp AND queue IN :some AND state <> 'behind'"
+    return {row.queue for row in tx.among(sql, queues, grp=group)}
 
 
 def keys_apart(tx: Tx, place: Place, messages: list[Message], *, busy: bool) -> set[bytes | None]:
@@ -199,10 +198,6 @@ class Slice:
         self.job = {name: getattr(row, name) for name in NO_JOB}
         """What is known of the first message's job. It moves with that message."""
 
-    @classmethod
-    def load(cls, tx: Tx, slice_id: int) -> "Slice":
-        return cls(tx, tx.one("SELECT * FROM slices WHERE id = :id", id=slice_id))
-
     def _count(self, messages: list[Message], outcome: str) -> None:
         replay = self.place.replay
         counts = Counter([message.fanout for message in messages if message.fanout])
@@ -225,9 +220,11 @@ class Slice:
         """Take messages out, and count them as skipped."""
         passed = [message for message in self.messages if leaves(message)]
         if passed:
+            begun = list(filter(leaves, self.messages[: self.job["span"]]))
+            for message in begun:
+                files.release(self.tx, self.place.job_id(message))
+            self.job["span"] -= len(begun)
             if passed[0] is self.messages[0]:
-                for message in passed[: self.job["span"]]:
-                    files.release(self.tx, self.place.job_id(message))
                 self.job = dict(NO_JOB)
             self._keep([message for message in self.messages if not leaves(message)])
             self._count(passed, "skipped")

@@ -14,12 +14,16 @@ _LAPSED = "NOT EXISTS (SELECT 1 FROM workers w WHERE w.id = s.worker AND w.renew
 _LONGEST_READER_LEASE = 10
 
 
+def lease_of(steps: Sequence[Step]) -> float:
+    """How long a silent worker stays the reader of its subscriptions."""
+    return min(_LONGEST_READER_LEASE, *(step.lease for step in steps))
+
+
 def heartbeat(
     tx: Tx, worker: str, process: Identity, steps: Sequence[Step], idle: int
 ) -> set[tuple[str, str]]:
     """Renew the worker's leases, and take up subscriptions that nobody reads. Gives those that are its."""
-    lease = min(_LONGEST_READER_LEASE, *(step.lease for step in steps))
-    row = {"id": worker, **process._asdict(), "renewed": tx.now, "lease": lease, "idle": idle}
+    row = {"id": worker, **process._asdict(), "renewed": tx.now, "lease": lease_of(steps), "idle": idle}
     row["groups"] = " ".join(step.topic for step in steps)
     tx.insert("workers", row, conflict="ON CONFLICT (id) DO UPDATE SET renewed = :renewed, idle = :idle")
     wanted = {(step.topic, topic) for step in steps for topic in step.topics}

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,11 @@ RECEIPTS = Table(
 )
 PARAMETER = re.compile(r"( IN )?:(\w+)")
 Receipt = tuple[str, bytes | None]
+
+
+def in_parts(values: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    """Few enough for one statement's parameters."""
+    return (values[start : start + 5000] for start in range(0, len(values), 5000))
 
 
 class Server(ABC):

@@ -5,6 +5,7 @@ import sqlite3
 import time
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from sqlalchemy import URL, Connection, create_engine, event
 
@@ -14,10 +15,27 @@ from tokenbus.backends.sql.database import PARAMETER, Database, LedgerDatabase
 _FOR_EVER = 2_000_000  # seconds; SQLite counts its wait in 32-bit milliseconds
 
 
+class _Connection(sqlite3.Connection):
+    """Closing it frees its locks, even while a failed handler's traceback still holds a cursor."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._cursors = WeakSet[sqlite3.Cursor]()
+
+    def cursor(self, *args: Any) -> Any:
+        self._cursors.add(cursor := super().cursor(*args))
+        return cursor
+
+    def close(self) -> None:
+        while self._cursors:
+            self._cursors.pop().close()
+        super().close()
+
+
 class Target(Database):
     def __init__(self, url: URL, what: str, session: str) -> None:
         self.what = f"{what} ({url.database})"
-        options = {"isolation_level": None, "timeout": _FOR_EVER}
+        options = {"isolation_level": None, "timeout": _FOR_EVER, "factory": _Connection}
         self.engine = create_engine(url.set(drivername="sqlite"), connect_args=options)
         event.listen(self.engine, "begin", self._begin)
 

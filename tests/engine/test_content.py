@@ -52,7 +52,10 @@ def test_sheets_go_on_together_or_one_by_one(site):
         [profiles.first]
         handler = "steps:write"
         encoding = "cp1252"
-        routes = [{ target = "all", content = "output" }, { target = "each", content = "output", per_sheet = true }]
+        routes = [
+            { target = "all", content = "output" },
+            { target = "each", content = "output", per_sheet = true },
+        ]
         [profiles.all]
         handler = "steps:read"
         encoding = "utf-16"

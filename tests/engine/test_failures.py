@@ -17,7 +17,8 @@ FIVE = (
             if job.token == 3 and job.attempt < 3:
                 raise ValueError("three is bad")
         def notify(job):
-            note("alert", *(job.vars[f"MSG_CALL_{name}"] for name in ("profile", "token", "error")), len(job.read()))
+            told = [job.vars[f"MSG_CALL_{name}"] for name in ("profile", "token", "error")]
+            note("alert", *told, len(job.read()))
         """
     + REPORT
 )

@@ -54,6 +54,10 @@ def test_a_job_past_a_limit_fails_with_the_limit_named(embedded):
         ({"headers": {"ce_type": "mine"}}, "sets the header"),
         ({"id": "line\nbreak"}, "printable"),
         ({"data": {"x": float("inf")}}, "not a JSON value"),
+        ({"id": 5}, "must be text"),
+        ({"vars": {"\udcff": 1}}, "not valid text"),
+        ({"headers": {"\udcff": "v"}}, "not valid text"),
+        ({"topic": "_ledger"}, "Tokenbus's own"),
         ({"topic": "no spaces"}, "no topic name"),
     ],
 )

@@ -102,6 +102,8 @@ def test_a_replay_from_deleted_messages_is_refused(site):
     append(project, topic, [(None, b"%d" % n, []) for n in range(4)])
     project.work(drain=True)
     project.call(project.stores.bus.trim(topic, {0: 2}))
+    with pytest.raises(TokenbusError, match="lies after the end"):
+        project.replay(topic, "one", start="0:3", end="0:2")
     for start in ("0:0", "2001-01-01"):
         with pytest.raises(TokenbusError, match="now begins at offset 2"):
             project.replay(topic, "one", start=start)

@@ -102,7 +102,7 @@ def test_a_long_list_reaches_a_chained_route_by_reference_and_no_message_grows(s
         """
         [profiles.a]
         handler = "steps:a"
-        routes = [{ name = "each", target = "b", parameters = "parts" }, { target = "c", on_success = "each" }]
+        routes = [{ target = "b", parameters = "parts" }, { target = "c", on_success = "b" }]
         [profiles.b]
         handler = "steps:nothing"
         [profiles.c]
@@ -284,7 +284,7 @@ def test_ten_thousand_tokens_with_two_workers_keep_their_order_and_never_overlap
     edges = site.notes("edge")
     for lane in range(lanes):
         own = [counter for counter in edges if (counter - 1) % lanes == lane]
-        assert own == [counter for counter in range(lane + 1, 10_001, lanes) for _ in "in out".split()]
+        assert own == [counter for counter in range(lane + 1, 10_001, lanes) for _ in range(2)]
     assert site.notes("report") == [[10_000, 0]]
 
 
