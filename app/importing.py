@@ -15,7 +15,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from pydantic import ValidationError
 
-from tokenbus.consumers.mongo_import import default_processes
+from tokenbus.consumers.mongo_import import default_processes, records
 from tokenbus.consumers.supervisor import Observer
 from tokenbus.contracts import variables
 from tokenbus.contracts.config import Config
@@ -33,7 +33,7 @@ log = logging.getLogger("tokenbus")
 
 NAME = "import"
 """Of the profile, and of its one run."""
-_MAY_PASS = re.compile("MongoDB (cannot be reached|failed to read)")
+_MAY_PASS = re.compile("MongoDB (cannot be reached|broke off)")
 
 
 def configure(uri: str, collection: str, to: str, vars: Mapping[str, Any], **given: Any) -> Config:
@@ -100,20 +100,27 @@ def _status(project: Project) -> RunStatus | None:
     return None
 
 
-def _is_over(project: Project) -> bool:
-    """A failed import is given up, unless MongoDB broke off after some ranges had been loaded."""
+def _wind_up(project: Project) -> bool:
+    """False if the run is to be resumed: it was stopped, or MongoDB broke off after some ranges."""
     status = _status(project)
-    if status is None or status.state != "held":
-        return status is None or status.state != "running"
-    loads = next((step for step in status.steps if step.name.endswith(".load")), None)
-    if loads is None:
+    if status and status.state == "running":
+        return False
+    loads = status and next((step for step in status.steps if step.name.endswith(".load")), None)
+    if not status or not loads:
         return True
-    if loads.done and all(_MAY_PASS.search(failure.error) for failure in status.failures):
+    if not status.ok and loads.done and all(_MAY_PASS.search(failure.error) for failure in status.failures):
         log.info("the ranges that were loaded are kept; the same call goes on with the rest")
         return False
-    from tokenbus.consumers.mongo_import import steps
+    target, ledger = project.stores.database("target"), project.stores.ledger.id
+    try:
+        if status.ok:
+            records.forget(target, ledger)
+        else:
+            from tokenbus.consumers.mongo_import import steps  # which takes a while to load
 
-    steps.abandon(project.stores.database("target"), project.stores.ledger.id)
+            steps.abandon(target, ledger)
+    finally:
+        target.engine.dispose()
     return True
 
 
@@ -131,7 +138,7 @@ def opened(config: Config, vars: Mapping[str, Any]) -> Iterator[Project]:
                 yield project
             finally:
                 with suppress(TokenbusError):  # then the next call finds the run, and cleans up
-                    if _is_over(project):
+                    if _wind_up(project):
                         project.close()
                         gone = home.rename(home.with_suffix(f".{os.getpid()}"))  # at once, unlike its files
                         shutil.rmtree(gone)

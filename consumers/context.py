@@ -150,6 +150,11 @@ class StepView:
         return self.closes or self.origin.scope or self.origin.fanout_id(self.profile.routes[0])
 
     @property
+    def nested(self) -> bool:
+        """Whether the job runs under a fan-out."""
+        return self.origin.scope is not None
+
+    @property
     def began(self) -> float:
         """When the run began, by the ledger's clock."""
         if not self.origin.began:

@@ -1,6 +1,7 @@
 """SQL databases. What differs between them sits in one file each."""
 
 import importlib
+import re
 from pathlib import Path
 
 from sqlalchemy import make_url
@@ -21,6 +22,8 @@ _MODULES = {
 
 
 def _module(url: str, what: str) -> str:
+    if re.match(r"(?!sqlite)[\w+]+://[^:/]*:[^@]*@[^=]*@", url):  # the rest would be taken for the host
+        raise UsageError(f'{what} has an "@" in its password; write it as %40')
     try:
         parsed = make_url(url)
     except (ArgumentError, ValueError):

@@ -4,12 +4,14 @@ import hashlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
 import sqlalchemy as sa
 
 from tokenbus.consumers.mongo_import.columns import Column, Layout
+from tokenbus.consumers.mongo_import.records import RECORDS
 from tokenbus.consumers.mongo_import.rows import Tally
 from tokenbus.consumers.mongo_import.targets.base import Table, Target
 from tokenbus.contracts.errors import DataError
@@ -20,19 +22,6 @@ T = TypeVar("T")
 FORMAT = 1
 _ABANDONED_SECONDS = 30 * 86_400  # for runs of other ledgers, which cannot be asked
 _PIECE_BYTES = 1 << 20  # well below MySQL's largest statement
-
-# One row per record. `owner` is a table's or a run's id, and `name` tells records of one kind apart.
-RECORDS = sa.Table(
-    "tokenbus_imports",
-    sa.MetaData(),
-    sa.Column("kind", sa.String(8), primary_key=True),
-    sa.Column("owner", sa.String(16), primary_key=True),
-    sa.Column("name", sa.String(64), primary_key=True),
-    sa.Column("format", sa.Integer, nullable=False),
-    sa.Column("seconds", sa.Double),
-    sa.Column("body", sa.LargeBinary(2**32 - 1), nullable=False),
-    mysql_engine="InnoDB",
-)
 
 
 def digest(*parts: Any) -> str:
@@ -59,6 +48,7 @@ class Run:
     ledger: str
     began: float
     mode: Mode
+    shared: dict[str, str]  # the variables that are the same in all its parts, each with a digest
     summary: dict[str, Any] | None = None  # set when it has ended
     renaming: str | None = None  # it has not ended while this table exists
 
@@ -161,7 +151,7 @@ class Catalog:
         return [msgspec.json.decode(body, type=Run) for body in self._db.scalars(query)]
 
     def save_run(self, run: Run) -> None:
-        self._put("run", run.id, "run", run)
+        self._put("run", run.id, run.ledger, run)
 
     def parts(self, run: Run) -> list[Part]:
         return sorted(self._get(Part, "part", run.id), key=lambda part: part.planned)
@@ -207,6 +197,7 @@ class Catalog:
 
     def sweep(self, ledger: str, is_open: Callable[[str], bool]) -> None:
         """Remove what is left of runs that have ended."""
+        is_open = cache(is_open)  # a fan-out may have a run for each of many tables
         for run in self.runs():
             ended = (
                 not is_open(run.scope)

@@ -152,8 +152,7 @@ class Schema:
         """Kinds that others may have written, which a change of type must not harm."""
         target, name = self._target, self._target.quote(column.name)
         if not column.kinds and column.type == "text":
-            free = target.retypable(self._table) and not target.has_rows(self._table, f"{name} IS NOT NULL")
-            return set() if free else {"string"}
+            return {"string"} if target.has_rows(self._table, f"{name} IS NOT NULL") else set()
         large = f"{name} NOT BETWEEN {-(2**53)} AND {2**53}"
         return (
             {"long"}
@@ -170,8 +169,10 @@ class Schema:
         limits = self.existing.get(name)
         if limits is None:
             return Column(name, name, "json" if name == EXTRA else "text")
-        if limits.type not in ("json", "text"):
+        short = limits.length is not None and (name == EXTRA or limits.length < len("binary 255"))
+        if short or limits.type not in ("json", "text"):
             raise DataError(
-                f'the import needs the column "{name}" for text, but it is {limits.sql}; rename it'
+                f'the import needs the column "{name}" for text of any length, '
+                f"but it is {limits.sql}; rename it"
             )
         return Column(name, name, limits.type, limits=limits)

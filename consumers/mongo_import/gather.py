@@ -58,17 +58,18 @@ class Gathering:
         keys = {layout.key for layout in layouts}
         key = keys.pop() if len(keys) == 1 else None
         existing = self.schema.existing
-        if key and (KEY_TYPE in existing or (len(key.families) > 1 and not self._fixed(key))):
+        mixed = key and len(key.families) > 1 and (self.run.mode == "upsert" or not self._fixed(key))
+        if key and (KEY_TYPE in existing or mixed):
             columns.append(self.schema.helper(KEY_TYPE))
-        # A row that is written anew keeps no stale `_extra`.
-        own = EXTRA in existing and any(not layout.declared for layout in layouts)
+        # A row that is written anew keeps no stale `_extra`, unless that may hold fields which were not read.
+        own = EXTRA in existing and any(len(each.columns) == len(self.schema.columns) for each in layouts)
         if extra or (own and existing[EXTRA].type in ("json", "text")):
             columns.append(self.schema.helper(EXTRA))
         table, columns = self._one_table(columns)
         for part, layout in zip(self.parts, layouts, strict=True):
             encoder = Encoder(type(self.target), layout)
             for batch in self._batches(part):
-                self.target.insert(table, encoder.complete(Batch(batch), columns))
+                self.target.write(table, encoder.complete(Batch(batch), columns))
         return Incoming(table, columns, key, self.rows, tally)
 
     def _fixed(self, key: Column) -> bool:

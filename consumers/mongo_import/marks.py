@@ -40,4 +40,5 @@ def since(field: str, mark: str, overlap: float) -> Document:
     value = unpack(mark)["value"]
     if isinstance(value, bson.DatetimeMS):
         value = bson.DatetimeMS(max(int(value) - round(overlap * 1000), -(2**63)))
-    return {field: {"$not": {"$lt": value}}}
+    # The second finds an array with old and new values. Asking for all arrays would defeat the index.
+    return {"$or": [{field: {"$not": {"$lt": value}}}, {field: {"$gte": value}}]}

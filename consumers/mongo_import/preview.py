@@ -1,6 +1,5 @@
 """A dry run: the query, the columns and the plan of an import. It writes nothing."""
 
-import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ from tokenbus.consumers.mongo_import.catalog import History
 from tokenbus.consumers.mongo_import.columns import Schema
 from tokenbus.consumers.mongo_import.query import Lookup
 from tokenbus.consumers.mongo_import.steps import connected
+from tokenbus.consumers.mongo_import.summary import quoted
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.profile import Profile
 
@@ -66,27 +66,23 @@ async def preview(config: Config, profile: Profile, variable: Lookup) -> dict[st
     return facts | {"text": _text(facts, found.whole)}
 
 
-def _quoted(name: str) -> str:
-    return json.dumps(name, ensure_ascii=False)
-
-
 def _text(facts: Mapping[str, Any], whole: str | None) -> str:
     kind = "pipeline" if facts["query"].startswith("[") else "filter"
     limit = f", at most {facts['limit']:,} documents" * bool(facts["limit"])
     state = "exists" if facts["exists"] else "would be created"
-    width = max(len(_quoted(column["name"])) for column in facts["columns"])
+    width = max(len(quoted(column["name"])) for column in facts["columns"])
     plan = f"{facts['ranges']:,} range{'s' * (facts['ranges'] != 1)} of _id"
     if facts["documents"] is not None:
         plan += f", over about {facts['documents']:,} documents"
     return "\n".join(
         [
             f"query: {facts['source']} with the {kind} {facts['query']}{limit}",
-            f"table: {_quoted(facts['table'])}, which {state} ({facts['mode']})",
+            f"table: {quoted(facts['table'])}, which {state} ({facts['mode']})",
             "columns, as far as the sample shows:",
             *(
-                f"  {_quoted(column['name']):{width}}  {column['sql']}"
+                f"  {quoted(column['name']):{width}}  {column['sql']}"
                 + f" ({column['type']})" * (column["type"] != column["sql"].lower())
-                + f", from {_quoted(column['field'])}" * (column["field"] != column["name"])
+                + f", from {quoted(column['field'])}" * (column["field"] != column["name"])
                 for column in facts["columns"]
             ),
             f"plan: one job, since {whole}" if whole else f"plan: {plan}",

@@ -46,6 +46,8 @@ class Publisher:
         if merges:
             self._one_per_key(incoming)
         filled = schema.exists and target.has_rows(self.table)
+        if filled and run.mode == "upsert" and incoming.key:
+            self._need_keys(schema, incoming.key)
         if schema.exists:
             self._alter(schema, incoming)
             if filled and run.mode == "replace" and any(part.missing for part in self.parts):
@@ -86,7 +88,16 @@ class Publisher:
         def note(was: ColumnType | None) -> None:
             self._note(replace(column, was=was))
 
-        self.target.widen(self.table, column, note)
+        if self.target.transactional_ddl:
+            return self.target.widen(self.table, column, note)
+        # The change of structure has been committed, so what goes with it must not be rolled back.
+        try:
+            self.target.widen(self.table, column, note)
+        except DataError:
+            self._note(replace(column, type=column.was or column.type, was=None))
+            self.target.db.connection.commit()
+            raise
+        return self.target.db.connection.commit()
 
     def _alter(self, schema: Schema, incoming: Incoming) -> None:
         for column in incoming.columns:
@@ -113,15 +124,35 @@ class Publisher:
         text = self.target.cast(row + self.target.quote(key.name), key.type, "text")
         return f"COALESCE({text}, '')"
 
+    def _identity(self, incoming: Incoming, key: Column, row: str = "") -> str:
+        """SQL for a value that is the same for one `_id`, in this run and in any other."""
+        kind = row + KEY_TYPE if incoming.has(KEY_TYPE) else f"'{min(key.families, default='key')}'"
+        kind = (
+            f"CASE WHEN {row}{self.target.quote(key.name)} IS NULL THEN '' ELSE COALESCE({kind}, 'key') END"
+        )
+        return self.target.digest(kind, self._key_text(key, row))
+
+    def _need_keys(self, schema: Schema, key: Column) -> None:
+        """Rows that were imported without their `_id` would all arrive a second time."""
+        target = self.target
+        if key.name in schema.existing:
+            second = f"SELECT 1 FROM {target.sql(self.table)} LIMIT 1 OFFSET 1"  # one `_id` may be null
+            if (
+                target.has_rows(self.table, f"{target.quote(key.name)} IS NOT NULL")
+                or not target.run(second).first()
+            ):
+                return
+        raise DataError(
+            f'the rows of "{self.table.name}" have no "{key.name}" for an upsert to match on; '
+            "empty the table first, or replace its rows once with an import that reads _id"
+        )
+
     def _one_per_key(self, incoming: Incoming) -> None:
         """Refuse two documents with one key. One document that was read twice is kept once."""
         target, key = self.target, incoming.key
         if key is None:
             raise DataError(f'the imports into "{self.table.name}" must all read "_id" into the same column')
-        name = target.quote(key.name)
-        groups = [target.digest(self._key_text(key)), f"{name} IS NULL"]
-        groups += [target.digest(f"COALESCE({KEY_TYPE}, '')")] if incoming.has(KEY_TYPE) else []
-        source, by = target.sql(incoming.table), ", ".join(groups)
+        name, source, by = target.quote(key.name), target.sql(incoming.table), self._identity(incoming, key)
         each = f"SELECT MIN({self._key_text(key)}) AS k, COUNT({name}) AS n FROM {source} GROUP BY {by}"
         if (found := target.run(f"{each} HAVING COUNT(*) > 1 LIMIT 1").first()) is None:
             return
@@ -151,7 +182,7 @@ class Publisher:
         target, newer = self.target, self.run.stage(NEWER)
         if incoming.key is None or not target.has_rows(newer):
             return False
-        keys = f"{target.digest(self._key_text(incoming.key, 't.'))} IN (SELECT k FROM {target.sql(newer)})"
+        keys = f"{self._identity(incoming, incoming.key, 't.')} IN (SELECT k FROM {target.sql(newer)})"
         if left := target.delete(incoming.table, keys):
             incoming.rows -= left
             self.warnings.append(f'{left:,} rows of "{self.table.name}" stay as a newer run has written them')
@@ -162,9 +193,7 @@ class Publisher:
         for run in self.catalog.runs() if incoming.key else ():
             older = run.table == self.table and run.began < self.run.began and run.summary is None
             if older and incoming.key and target.tables(run.table.schema, run.prefix + NEWER):
-                keys = (
-                    f"SELECT {target.digest(self._key_text(incoming.key))} FROM {target.sql(incoming.table)}"
-                )
+                keys = f"SELECT {self._identity(incoming, incoming.key)} FROM {target.sql(incoming.table)}"
                 target.run(f"INSERT INTO {target.sql(run.stage(NEWER))} {keys}")
 
     def _matches(self, incoming: Incoming) -> list[str]:
@@ -172,10 +201,10 @@ class Publisher:
         if (key := incoming.key) is None:
             return []
         name, same = self.target.quote(key.name), self.target.same(self.table, key)
-        matches = [f"{same} AND t.{KEY_TYPE} = s.{KEY_TYPE}" if incoming.has(KEY_TYPE) else same]
-        if self.target.has_rows(
-            incoming.table, f"{name} IS NULL"
-        ):  # apart, since an OR would defeat the index
+        if incoming.has(KEY_TYPE):  # a row that was there before any import has no type
+            same += f" AND COALESCE(t.{KEY_TYPE} = s.{KEY_TYPE}, 1 = 1)"
+        matches = [same]  # and the null key apart, since an OR would defeat the index
+        if self.target.has_rows(incoming.table, f"{name} IS NULL"):
             matches.append(f"t.{name} IS NULL AND s.{name} IS NULL")
         return matches
 
@@ -183,10 +212,6 @@ class Publisher:
         """Refuse to delete or change what another table refers to, since that could cascade."""
         target, quote = self.target, self.target.quote
         match = next(iter(self._matches(incoming)), "1 = 0")
-        if incoming.has(KEY_TYPE):  # old rows get theirs only when the new ones are written
-            match = match.replace(
-                f"t.{KEY_TYPE} = s.{KEY_TYPE}", f"COALESCE(t.{KEY_TYPE} = s.{KEY_TYPE}, 1 = 1)"
-            )
         staged = f"SELECT 1 FROM {target.sql(incoming.table)} AS s WHERE {match}"
         for child, columns, parents in references:
             joined = " AND ".join(
@@ -209,7 +234,8 @@ class Publisher:
         target = self.target
         table, source = target.sql(self.table), target.sql(incoming.table)
         values = {c.name: target.assign(f"s.{target.quote(c.name)}", c) for c in incoming.columns}
-        insert = f"INSERT INTO {table} ({target.names(incoming.columns)}) SELECT {', '.join(values.values())}"
+        insert = f"INSERT {target.strictly} INTO {table} ({target.names(incoming.columns)}) "
+        insert += f"SELECT {', '.join(values.values())}"
         old = schema.before.get(incoming.key.label) if incoming.key else None
         if old and incoming.has(KEY_TYPE) and len(old.families) == 1 and (merge or self.run.mode == "append"):
             unknown = f"{KEY_TYPE} IS NULL AND {target.quote(old.name)} IS NOT NULL"
@@ -224,9 +250,7 @@ class Publisher:
             gone = (f"NOT EXISTS (SELECT 1 FROM {source} AS s WHERE {match})" for match in matches)
             target.delete(self.table, " AND ".join(gone))
         assert incoming.key is not None
-        if changes := {
-            name: value for name, value in values.items() if name not in (incoming.key.name, KEY_TYPE)
-        }:
+        if changes := {name: value for name, value in values.items() if name != incoming.key.name}:
             for match in matches:
                 target.update(self.table, incoming.table, changes, match)
         new = (f"NOT EXISTS (SELECT 1 FROM {table} AS t WHERE {match})" for match in matches)

@@ -116,7 +116,7 @@ def could_become(template: str, text: str) -> bool:
     return re.fullmatch(pattern, text, re.DOTALL | re.IGNORECASE) is not None
 
 
-def _variables(text: str) -> list[str]:
+def variables(text: str) -> list[str]:
     return [match[2] for match in _IN_TEXT.finditer(text) if match[2]]
 
 
@@ -173,23 +173,25 @@ class _Resolver:
         if isinstance(node, _Bare):
             return self.variable(f"{{{node.name}}}", context, bare=True)
         if isinstance(node, str):
-            return self.variable(node, context) if _variables(node) else fill(node, self.lookup)
+            return self.variable(node, context) if variables(node) else fill(node, self.lookup)
         return node
 
     def members(
         self, node: dict[str, Any], context: Context, parent: str, depth: int
     ) -> Iterator[tuple[str, Any]]:
         for key, item in node.items():
-            if names := _variables(key):
+            if names := variables(key):
                 raise UsageError(
                     f'the variable "{names[0]}" stands in the key "{key}"; it can only be a value'
                 )
             if context == "stage" and key in ("$out", "$merge"):
                 raise UsageError(f"{key} writes to MongoDB, and an import only reads; leave that stage out")
-            yield fill(key, self.lookup), self.value(item, _inside(context, parent, key), key, depth)
+            short = key == "$getField" and not isinstance(item, dict)  # the field's name alone
+            inside = "name" if short else _inside(context, parent, key)
+            yield fill(key, self.lookup), self.value(item, inside, key, depth)
 
     def variable(self, text: str, context: Context, bare: bool = False) -> Any:
-        name = _variables(text)[0]
+        name = variables(text)[0]
         evaluated = context in ("expression", "projection", "stage")
         if context == "code":
             raise UsageError(f'the variable "{name}" stands in JavaScript; pass it in "args" of $function')
@@ -226,6 +228,8 @@ def _inside(context: Context, parent: str, key: str) -> Context:
 
 def _legacy_regex(item: Any) -> Any:
     exact = isinstance(item, dict) and "$regex" in item and item.keys() <= {"$regex", "$options"}
+    if exact and not all(isinstance(part, str) for part in item.values()):
+        raise UsageError("in a list, $regex and $options take strings")
     return json_util.object_hook(item) if exact else item
 
 

@@ -33,6 +33,8 @@ RAW: CodecOptions[RawBSONDocument] = CodecOptions(
     unicode_decode_error_handler="surrogateescape",
 )
 _DEFAULTS = {"serverSelectionTimeoutMS": 9000, "connectTimeoutMS": 9000, "appname": "tokenbus"}
+# A cursor or an operation was lost or killed; a shard is away; a shutdown or an election.
+_INTERRUPTED = {43, 175, 237, 11601, 6, 7, 89, 133, 9001, 91, 189, 11600, 11602}
 _clients: dict[tuple[str, asyncio.AbstractEventLoop], AsyncIOMotorClient[Any]] = {}
 
 
@@ -107,7 +109,7 @@ def _unpack_batch(response: Any, *_: Any, **__: Any) -> list[dict[str, Any]]:
 
 def time_is_up(limit: float | None) -> DataError:
     which = f"the time limit of {limit:g} seconds" if limit else "MongoDB's time limit"
-    return DataError(f"{which} ran out while reading; raise time_limit, or index the query's fields")
+    return DataError(f"{which} ran out while reading; index the query's fields, or start anew with more time")
 
 
 class Source:
@@ -119,10 +121,9 @@ class Source:
         database: str | None,
         collection: str,
         time_limit: float | None = None,
-        spent: float = 0,
     ) -> None:
         self.client = _client(url)
-        self.time_limit, self.spent = time_limit, spent
+        self.time_limit, self.spent = time_limit, 0.0
         try:
             self.database = self.client[database] if database else self.client.get_default_database()
             self.collection = self.database.get_collection(collection, codec_options=RAW)
@@ -147,6 +148,8 @@ class Source:
                 raise TokenbusError(
                     f"MongoDB refused the login ({cause}); check the user, the password and authSource"
                 ) from None
+            if error.code in _INTERRUPTED:
+                raise TokenbusError(f"MongoDB broke off reading {self.name}: {cause}") from None
             raise DataError(f"MongoDB failed to read {self.name}: {cause}") from None
         except errors.PyMongoError as error:
             cause = re.split(r" \(configured timeouts|, Timeout: ", str(error))[0]

@@ -15,7 +15,7 @@ from tokenbus.consumers.mongo_import import planning, ranges
 from tokenbus.consumers.mongo_import.catalog import Catalog, Loaded, Part, Run, digest
 from tokenbus.consumers.mongo_import.columns import Schema
 from tokenbus.consumers.mongo_import.publish import NEWER, Publisher
-from tokenbus.consumers.mongo_import.query import could_become
+from tokenbus.consumers.mongo_import.query import could_become, variables
 from tokenbus.consumers.mongo_import.rows import Encoder
 from tokenbus.consumers.mongo_import.scan import Batch, slices
 from tokenbus.consumers.mongo_import.source import Query, Source, pack, unpack
@@ -24,12 +24,13 @@ from tokenbus.consumers.mongo_import.targets import target_for
 from tokenbus.consumers.mongo_import.targets.base import Table
 from tokenbus.contracts.errors import DataError, UsageError
 from tokenbus.contracts.mongo import MongoImport
-from tokenbus.contracts.variables import called, lookup
+from tokenbus.contracts.variables import PREFIX, called, handed_on, lookup
 
 if TYPE_CHECKING:
     from tokenbus.consumers.job import Job
 
 _PLAN = "import_plan"
+_PER = "import_per"  # the variables that set apart the several ends of an earlier import in this chain
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Plan:
     collection: str
     query: str
     batch_size: int
+    per: list[str]  # under a fan-out, the variables in the table's name
 
 
 @contextmanager
@@ -71,9 +73,26 @@ def _received(job: "Job") -> Plan:
     return msgspec.json.decode(job.vars[called(_PLAN)], type=Plan)
 
 
+def _fingerprints(job: "Job") -> dict[str, str]:
+    values = msgspec.to_builtins(handed_on(job.vars), enc_hook=lambda tokens: "a token list")
+    return {name: digest(value) for name, value in values.items()}
+
+
+def _table_variables(job: "Job") -> list[str]:
+    """An import with a table for each token runs its routes for each, and those are not one fan-out."""
+    settings = _settings(job)
+    mine = [name.removeprefix(PREFIX) for name in variables(settings.table or settings.collection)]
+    if settings.mode == "replace" and (lacking := set(job.vars.get(called(_PER), ())).difference(mine)):
+        raise UsageError(
+            f'this import follows one that ends once for each "{min(lacking)}", so each would replace the '
+            "rows of the last; call both imports from the fan-out, or this one from its on_complete"
+        )
+    return mine if job.step.nested else []
+
+
 async def plan(job: "Job") -> None:
     step, settings, variable = job.step, _settings(job), partial(lookup, job.vars)
-    query = planning.read_query(settings, variable)
+    query, per = planning.read_query(settings, variable), _table_variables(job)
     source, names = planning.source(step.config, settings, variable), planning.table_name(settings, variable)
     with connected(step.database) as catalog:
         target = catalog.target
@@ -90,7 +109,9 @@ async def plan(job: "Job") -> None:
             settings, found, Schema(target, table, catalog.history(table).columns), target
         )
         id_ = digest(step.ledger_id, step.scope, table)
-        run = catalog.run(id_) or Run(id_, table, step.scope, step.ledger_id, step.began, settings.mode)
+        mine = _fingerprints(job)
+        run = catalog.run(id_) or Run(id_, table, step.scope, step.ledger_id, step.began, settings.mode, mine)
+        run.shared = dict(run.shared.items() & mine.items())
         if run.mode != settings.mode:
             raise UsageError(
                 f'imports that fill "{table.name}" together need one mode, '
@@ -119,7 +140,7 @@ async def plan(job: "Job") -> None:
     for warning in planning.warnings(settings, source, found):
         step.warn(warning)
     place = source.database.name, source.collection.name
-    handed = Plan(run, part, *place, pack(vars(found.query)), found.batch_size)
+    handed = Plan(run, part, *place, pack(vars(found.query)), found.batch_size, per)
     job.vars.update({"ranges": found.tokens, "closing_key": ".".join(table)})
     job.vars[_PLAN] = msgspec.json.encode(handed).decode()
 
@@ -145,8 +166,7 @@ async def load(job: "Job") -> None:
                 async for raw in batches:
                     for batch in map(Batch, slices(raw, planning.BATCH_BYTES)):
                         rows, misfits = encoder.stage(batch)
-                        if rows.size:
-                            catalog.target.insert(stage, rows)
+                        catalog.target.write(stage, rows)
                         catalog.set_aside(run, part.id, job.id, aside, misfits)
                         staged, aside = staged + rows.size, aside + len(batch) - rows.size
                         step.count(len(batch))
@@ -158,11 +178,8 @@ async def load(job: "Job") -> None:
 
 def abandon(database: Database, ledger: str) -> None:
     """Remove all that the runs of a ledger have staged, since that ledger is about to be deleted."""
-    try:
-        with connected(database) as catalog, catalog.target.locked("catalog"):
-            catalog.sweep(ledger, lambda _: False)
-    finally:
-        database.engine.dispose()
+    with connected(database) as catalog, catalog.target.locked("catalog"):
+        catalog.sweep(ledger, lambda _: False)
 
 
 def _could_have_filled(job: "Job", table: Table) -> bool:
@@ -183,11 +200,11 @@ def _could_have_filled(job: "Job", table: Table) -> bool:
 
 def finish(job: "Job") -> None:
     """It commits by itself, with its own record of having done so, since MySQL's DDL would end `job.db`."""
-    step, begun = job.step, _received(job).run
+    step, handed = job.step, _received(job)
     with connected(step.database) as catalog:
-        target, table = catalog.target, begun.table
+        target, table = catalog.target, handed.run.table
         with target.locked(digest(table)):
-            if (run := catalog.run(begun.id)) is None:
+            if (run := catalog.run(handed.run.id)) is None:
                 raise DataError(
                     f'the staged rows for "{table.name}" are gone; cancel the run, and start it again'
                 )
@@ -209,8 +226,10 @@ def finish(job: "Job") -> None:
         step.warn(warning)
     step.summary(summary)
     step.routes = summary["published"]
-    for name in (_PLAN, "ranges", "closing_key"):
-        job.vars.pop(called(name), None)
+    for name in job.vars.keys() - run.shared.keys():  # the first part's token does not stand for them all
+        del job.vars[name]
+    if handed.per:
+        job.vars[called(_PER)] = [*job.vars.get(called(_PER), ()), *handed.per]
     job.vars.update(
         {name: value for name, value in summary.items() if name != "text"}, summary=summary["text"]
     )

@@ -21,12 +21,12 @@ def _base(run: Run, published: bool, rows: int) -> dict[str, Any]:
     return {"table": run.table.name, "published": published, "rows": rows, "seconds": seconds, **lists}
 
 
-def _name(text: str) -> str:
+def quoted(text: str) -> str:
     return json.dumps(text if len(text) <= 80 else text[:80] + "…", ensure_ascii=False)
 
 
 def unpublished(run: Run, why: str) -> dict[str, Any]:
-    text = f"{_name(run.table.name)} was left as it was: {why}"
+    text = f"{quoted(run.table.name)} was left as it was: {why}"
     return _base(run, False, 0) | {"text": text, "warnings": [text]}
 
 
@@ -100,19 +100,19 @@ def _text(summary: dict[str, Any], run: Run, mixed_keys: bool) -> str:
         return f"{entry['count']:,} value{'s' * (entry['count'] != 1)}{example}"
 
     def field(entry: dict[str, Any]) -> str:
-        return "more fields" if entry["field"] is None else _name(entry["field"])
+        return "more fields" if entry["field"] is None else quoted(entry["field"])
 
     notes = [
-        f"widened {_name(e['column'])} to {e['to']}: "
+        f"widened {quoted(e['column'])} to {e['to']}: "
         f"{' and '.join(e['found']) or 'more'} beside {e['from']}, {values(e)}"
         for e in summary["widened"]
     ]
-    notes += [f"renamed {field(e)} to {_name(e['column'])}: {values(e)}" for e in summary["renamed"]]
+    notes += [f"renamed {field(e)} to {quoted(e['column'])}: {values(e)}" for e in summary["renamed"]]
     notes += [f"set {field(e)} aside in {EXTRA}, as {e['reason']}: {values(e)}" for e in summary["set_aside"]]
     if len(notes) > _SHOWN:
         notes[_SHOWN:] = [f"and {len(notes) - _SHOWN:,} more, which `status --json` lists"]
     if mixed_keys:
         notes.append(f'_id has several types, which the column "{KEY_TYPE}" tells apart')
     rows = f"{summary['rows']:,} row{'s' * (summary['rows'] != 1)}"
-    head = f"{rows} into {_name(summary['table'])} ({run.mode}) in {summary['seconds']:.1f} s"
+    head = f"{rows} into {quoted(summary['table'])} ({run.mode}) in {summary['seconds']:.1f} s"
     return "\n  ".join([head, *notes])

@@ -27,6 +27,7 @@ def test_one_command_imports_and_leaves_nothing_else(embedded, world, state):
         done.stdout,
     )
     assert (world.tables(), list(state.iterdir())) == (["things"], [])
+    assert world.values("kind", "tokenbus_imports") == [("table",)]
     assert not (embedded.folder / ".tokenbus").exists()
 
 
@@ -97,6 +98,14 @@ def test_a_failed_import_tells_its_cause_once_and_cleans_up(embedded, world, sta
     assert (world.values("v"), world.tables(), list(state.iterdir())) == ([(1,)], ["things"], [])
 
 
+def test_a_query_that_fails_in_the_last_range_is_not_kept_for_later(lite, state):
+    lite.fill(*({"_id": n, "v": "1" if n < 5 else "x"} for n in range(6)))
+    settings = {"pipeline": '[{"$set": {"v": {"$toInt": "$v"}}}]', "chunk_rows": 2, "sample": 1, "lanes": 1}
+    with pytest.raises(tokenbus.TokenbusError, match="Failed to parse number"):
+        tokenbus.import_collection(lite.mongo_url, "things", to=lite.target_url, **settings)
+    assert (lite.tables(), list(state.iterdir())) == ([], [])
+
+
 def test_a_view_as_target_raises_in_python(lite):
     lite.fill({"v": 2})
     lite.sql("CREATE VIEW things AS SELECT 1 AS v")
@@ -122,6 +131,7 @@ def test_a_typo_in_the_filter_is_a_wrong_call(embedded, lite):
         ({"incremental": "at", "mode": "append"}, "an incremental import upserts"),
         ({"uri": "localhost"}, "begins with mongodb://"),
         ({"to": "shop.db"}, "is no database URL"),
+        ({"to": "postgresql://user:se@127.0.0.1/9@127.0.0.1/shop"}, "%40"),
         ({"to": "${UNSET_TARGET}"}, "the environment variable UNSET_TARGET"),
     ],
 )

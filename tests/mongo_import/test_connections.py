@@ -127,7 +127,7 @@ def test_a_killed_cursor_is_not_the_end_of_the_data(filled):
                 killed.extend(answer["cursorsKilled"])
 
     scope.count = kill
-    with pytest.raises(DataError, match="MongoDB failed to read"):
+    with pytest.raises(TokenbusError, match="MongoDB broke off reading"):
         scope.load()
     assert filled.values("v") == [(1,)] * 6
     del scope.count

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from tests.mongo_import.world import numbered
-from tokenbus import UsageError
+from tokenbus import Config, Profile, UsageError
+from tokenbus.project import load
 from tokenbus.testing import Sandbox
 
 REGIONS = ["east", "north", "south", "west"]
@@ -126,6 +127,32 @@ def test_published_tokens_fill_the_table_together(embedded, lite):
         project.publish("things", tokens=REGIONS)
         assert project.work(drain=True).ok
     assert_whole(lite, 1)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "error"),
+    [
+        ("all", "things", 'the variable "region" is not set'),
+        ("o_{region}", "things", 'ends once for each "region"'),
+        ("o_{region}", "l_{region}", None),
+    ],
+)
+def test_an_import_that_follows_another_loses_no_region(embedded, lite, first, second, error):
+    fill(lite, 1)
+    write(embedded, lite, settings=f'table = "{first}"')
+    config = load(embedded.folder)
+    things = config.profiles["things"]
+    follower = Profile(mongo_import=things.mongo_import.model_copy(update={"table": second}))
+    chained = Config(connections=config.connections, profiles={**config.profiles, "after": follower})
+    lite.sql("CREATE TABLE things (n integer)", "INSERT INTO things VALUES (99)")
+    urls = {"mongo": lite.mongo_url, "sql": lite.target_url}
+    with Sandbox(chained.at(embedded.folder), urls) as project:
+        status = project.run("regions")
+    assert lite.values("n") == [(99,)]
+    if error:
+        assert error in status.cause
+    else:
+        assert [len(lite.rows(f"l_{region}")) for region in REGIONS] == [4] * 4
 
 
 def test_the_next_profile_gets_the_summary(embedded, lite):

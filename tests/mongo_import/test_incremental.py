@@ -79,6 +79,24 @@ def test_a_field_that_is_missing_or_of_another_type_is_always_read(lite):
     assert [lite.run(**EXACT)["read"] for _ in range(2)] == [5, 5]
 
 
+def test_an_array_is_read_when_it_gains_a_new_value(lite):
+    hours(lite)
+    change(lite, 0, [NOON], 0)
+    lite.run(**EXACT)
+    change(lite, 0, [NOON, NOON + timedelta(days=1)])
+    lite.run(**EXACT)
+    assert lite.sql("SELECT v FROM things WHERE _id = 0") == [(1,)]
+
+
+def test_an_index_on_the_field_spares_mongodb_the_rest(lite):
+    hours(lite, 500)
+    lite.things.create_index("at")
+    lite.run(**EXACT)
+    lite.mongo.command("profile", 2)
+    lite.run(**EXACT)
+    assert 0 < sum(each.get("docsExamined", 0) for each in lite.mongo.system.profile.find()) < 20
+
+
 def test_a_date_in_the_future_hides_no_change(lite):
     hours(lite)
     change(lite, 9, datetime(2999, 1, 1))

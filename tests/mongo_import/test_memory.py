@@ -32,3 +32,9 @@ def test_documents_of_15_mb_take_at_most_400_mb(world, bulk, small):
     assert largest_process(world) <= 400e6
     text = "bulk::text" if world.dialect == "postgresql" else "bulk"
     assert world.sql(f"SELECT count(*) FROM things WHERE length({text}) > 10000000") == [(12,)]
+
+
+def test_a_thousand_sparse_fields_take_at_most_200_mb(world):
+    world.fill(*({"_id": n, f"f{n % 1000}": n} for n in range(20_000)))
+    assert largest_process(world) <= 200e6
+    assert world.sql("SELECT count(*), count(f7) FROM things") == [(20_000, 20)]

@@ -78,6 +78,8 @@ def test_a_pipeline_takes_the_place_of_the_filter_with_a_warning(lite):
         ({"filter": '{"a": "{object}"}'}, "name a member, as in {object.start}"),
         ({"filter": '{"a": "{regoin}"}'}, 'the variable "regoin" is not set'),
         ({"filter": '{"a": {"$nope": 1}}'}, "unknown operator: $nope"),
+        ({"filter": '{"$expr": {"$getField": "{v}"}}'}, "stands for a field"),
+        ({"filter": '{"a": {"$in": [{"$regex": "x", "$options": 5}]}}'}, "$options take strings"),
         ({"pipeline": "{}"}, "must be a JSON array"),
         ({"pipeline": '[{"$unwind": "{v}"}]'}, "stands for a field"),
         ({"pipeline": '[{"$out": "copy"}]'}, "$out writes to MongoDB"),

@@ -133,6 +133,104 @@ def test_a_users_constraint_fails_the_import_and_changes_no_row(world):
     assert world.values("n") == [(9,)]
 
 
+def test_a_conflict_clause_drops_no_row_silently(lite):
+    lite.sql("CREATE TABLE things (n integer UNIQUE ON CONFLICT IGNORE)")
+    lite.fill({"n": 1}, {"n": 1})
+    with pytest.raises(DataError, match="UNIQUE constraint failed"):
+        lite.run()
+
+
+@pytest.mark.parametrize("world", ["postgres"], indirect=True)
+def test_a_users_short_column_does_not_cut_what_is_set_aside(world):
+    world.sql("CREATE TABLE things (_extra varchar(10))")
+    world.fill({}, {"late": "a longer value"})
+    with pytest.raises(DataError, match='needs the column "_extra" for text of any length'):
+        world.run(sample=1)
+
+
+@pytest.mark.parametrize("world", ["postgres"], indirect=True)
+def test_a_table_that_another_inherits_from_is_refused_and_a_partitioned_one_is_not(world):
+    versions(world, 1)
+    world.sql("CREATE TABLE things (n bigint)", "CREATE TABLE child () INHERITS (things)")
+    with pytest.raises(UsageError, match='child inherits from "things"'):
+        world.run()
+    world.sql(
+        "CREATE TABLE cut (n bigint) PARTITION BY LIST (n)", "CREATE TABLE rest PARTITION OF cut DEFAULT"
+    )
+    world.run(table="cut")
+    assert world.values("n", "rest") == [(0,), (1,), (2,)]
+
+
+def test_a_column_of_nulls_gets_its_type_later_beside_a_view(world):
+    versions(world, None)
+    world.run()
+    world.sql("CREATE VIEW seen AS SELECT n FROM things")
+    versions(world, 5)
+    world.run()
+    assert world.values("DISTINCT v") == [(5,)]
+
+
+@pytest.mark.parametrize("world", ["mariadb"], indirect=True)
+def test_a_refused_widening_leaves_a_mysql_table_usable(world):
+    versions(world, 1)
+    world.run()
+    world.sql("ALTER TABLE things ADD PRIMARY KEY (_id)")
+    world.fill({"_id": "text"})
+    with pytest.raises(DataError, match='"_id" must widen from integer to text, but the database refuses'):
+        world.run()
+    versions(world, 2)
+    world.run()
+    assert world.values("_id, v") == [(0, 2), (1, 2), (2, 2)]
+
+
+@pytest.mark.parametrize("world", ["mariadb"], indirect=True)
+def test_a_mysql_column_is_widened_whole_even_if_the_import_then_fails(world):
+    world.fill({"n": 1, "flag": True})
+    world.run()
+    world.sql("ALTER TABLE things ADD CHECK (n < 5), MODIFY flag tinyint(1) NOT NULL COMMENT 'mine, too'")
+    world.fill({"n": 9, "flag": "text"})
+    with pytest.raises(DataError, match="the target database refused"):
+        world.run()
+    assert world.values("n, flag") == [(1, "true")]
+    flag = sa.inspect(world.database.engine).get_columns("things")[-1]
+    assert (flag["nullable"], flag["comment"]) == (False, "mine, too")
+
+
+@pytest.mark.parametrize("before", [[], [{}]], ids=["no column", "only nulls"])
+def test_an_upsert_refuses_rows_that_have_no_key(world, before):
+    versions(world, 1)
+    for settings in [*before, {"columns": {"v": "integer"}}]:
+        world.run(**settings)
+    with pytest.raises(DataError, match='have no "_id" for an upsert to match on'):
+        world.run(mode="upsert")
+    assert len(world.rows()) == 3
+
+
+def test_a_users_key_column_does_not_merge_an_object_id_with_its_text(world):
+    key = bson.ObjectId()
+    world.sql("CREATE TABLE things (_id varchar(24), n bigint)", "INSERT INTO things VALUES ('old', 0)")
+    for documents in ([{"_id": key, "n": 1}, {"_id": "old", "n": 2}], [{"_id": str(key), "n": 3}]):
+        world.fill(*documents)
+        world.run(mode="upsert")
+    assert world.values("n") == [(1,), (2,), (3,)]
+
+
+def test_an_older_upsert_keeps_a_key_that_only_looks_like_a_newer_ones(world):
+    world.fill({"_id": 1, "v": "older"})
+    older = world.begin().plan(mode="upsert").load()
+    world.fill({"_id": "1", "v": "newer"})
+    world.run(mode="upsert")
+    older.finish()
+    assert world.values("v") == [("newer",), ("older",)]
+
+
+def test_an_upsert_of_declared_columns_leaves_no_stale_extra(lite):
+    for value in (float("nan"), None):
+        lite.fill({"_id": 1, "v": value})
+        lite.run(mode="upsert", columns={"v": "float"})
+    assert lite.rows() == [{"_id": 1, "v": None, "_extra": None}]
+
+
 def test_two_documents_that_an_upsert_would_merge_are_an_error(world):
     world.fill({"_id": 1, "parts": [1, 2]})
     with pytest.raises(DataError, match="two documents have the _id 1"):

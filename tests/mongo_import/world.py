@@ -108,6 +108,7 @@ class Scope:
             profile=config.profiles["things"],
             database=self.world.database,
             scope=self.id,
+            nested=False,
             began=self.began,
             ledger_id="test",
             is_open=self.world.open_scopes.__contains__,

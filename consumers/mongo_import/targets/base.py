@@ -41,6 +41,15 @@ class Rows(NamedTuple):
     types: list[ColumnType]
     columns: list[list[Piece]]
 
+    def between(self, begin: int, end: int) -> "Rows":
+        columns: list[list[Piece]] = []
+        for pieces in self.columns:
+            chosen = [(piece, np.flatnonzero((piece.rows >= begin) & (piece.rows < end))) for piece in pieces]
+            columns.append(
+                [Piece(rows[at] - begin, values.take(vector, at)) for (rows, vector), at in chosen if len(at)]
+            )
+        return Rows(min(end, self.size) - begin, self.types, columns)
+
     def lists(self, convert: Callable[[ColumnType, Vector], list[Any]], null: Any) -> list[list[Any]]:
         columns = []
         for type_, pieces in zip(self.types, self.columns, strict=True):
@@ -81,6 +90,8 @@ class Target(ABC):
     decimal_digits: ClassVar[tuple[int, int] | None] = None  # before and after the point; None: any
     transactional_ddl: ClassVar[bool] = True
     digest_type: ClassVar[str] = "text"
+    max_cells: ClassVar[int] = 1_000_000  # in one `insert`, where even a NULL takes memory
+    strictly: ClassVar[str] = ""  # after INSERT or UPDATE: a conflict is an error, whatever the table says
 
     def __init__(self, db: Connection) -> None:
         self.db = db
@@ -116,13 +127,19 @@ class Target(ABC):
     def rename(self, table: Table, name: str) -> None:
         self.run(f"ALTER TABLE {self.sql(table)} RENAME TO {self.quote(name)}")
 
+    def write(self, table: Table, rows: Rows) -> None:
+        step = self.max_cells // len(rows.types)
+        for begin in range(0, rows.size, step):
+            self.insert(table, rows if rows.size <= step else rows.between(begin, begin + step))
+
     def has_rows(self, table: Table, where: str = "1 = 1") -> bool:
         return self.run(f"SELECT 1 FROM {self.sql(table)} WHERE {where} LIMIT 1").first() is not None
 
     def update(self, table: Table, source: Table, assignments: dict[str, str], match: str) -> None:
         """Set columns of the rows `t` of the table from the matching rows `s` of the source."""
         sets = ", ".join(f"{self.quote(name)} = {value}" for name, value in assignments.items())
-        self.run(f"UPDATE {self.sql(table)} AS t SET {sets} FROM {self.sql(source)} AS s WHERE {match}")
+        update = f"UPDATE {self.strictly} {self.sql(table)} AS t SET {sets}"
+        self.run(f"{update} FROM {self.sql(source)} AS s WHERE {match}")
 
     def delete(self, table: Table, where: str) -> int:
         """Delete the rows `t` that meet a condition, and count them."""
@@ -132,16 +149,12 @@ class Target(ABC):
         """A staged value, as it is written to the table's column."""
         return value
 
-    def digest(self, value: str) -> str:
-        """A text that is equal exactly where this text is, and that can be grouped and indexed."""
-        return value
+    def digest(self, *texts: str) -> str:
+        """A value that is equal exactly where these texts are, and that can be grouped and indexed."""
+        return " || ':' || ".join(texts)
 
     def freeze(self, table: Table) -> None:  # noqa: B027
         """Let no row begin to refer to the table until the transaction ends."""
-
-    def retypable(self, table: Table) -> bool:
-        """Whether nothing stands in the way of changing a column's type."""
-        return True
 
     @staticmethod
     def fold(name: str) -> str:
@@ -195,7 +208,7 @@ class Target(ABC):
         """Change a column from `column.was` to `column.type`, and keep everything else about the table.
 
         Where that takes several commits, `note` records in the open transaction which type the values
-        still have, so that a later call can go on from there.
+        still have, so that a later call can go on from there. After a DataError the column is as it was.
         """
 
     @abstractmethod

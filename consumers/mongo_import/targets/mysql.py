@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
+from sqlalchemy.exc import DBAPIError
 
 from tokenbus.consumers.mongo_import import values
 from tokenbus.consumers.mongo_import.columns import Column
@@ -273,12 +274,26 @@ class MySQL(Target):
         note(was)
         if was == "binary":  # bytes must become text before the column does
             self.run(respell)
-            note(was := "text")
-        changes = [f"MODIFY {self.definition(column)}"]
+            note("text")
+        # MODIFY drops whatever it does not repeat: NOT NULL, a default, a comment.
+        line = rf"^  {re.escape(name)} \S+(?: CHARACTER SET \w+)?(?: COLLATE \w+)?(.*?),?$"
+        created = self.run(f"SHOW CREATE TABLE {self.sql(table)}").mappings().one()["Create Table"]
+        rest = re.search(line, created, re.MULTILINE)
+        changes = [f"MODIFY {self.definition(column)}{rest[1] if rest else ''}"]
         if column.type == "text":  # an index on text needs a prefix length
             for index in (i for i in self._indexes(table, column) if i.startswith("tokenbus_key_")):
                 changes += [f"DROP INDEX {self.quote(index)}", f"ADD INDEX {self.quote(index)} ({name}(100))"]
-        self.run(f"ALTER TABLE {self.sql(table)} {', '.join(changes)}")
+        try:
+            self.run(f"ALTER TABLE {self.sql(table)} {', '.join(changes)}")
+        except DBAPIError as error:
+            if error.connection_invalidated:
+                raise
+            if was == "binary":
+                self.run(f"UPDATE {self.sql(table)} SET {name} = UNHEX({name})")
+            raise DataError(
+                f'the column "{column.name}" must widen from {was} to {column.type}, but the database '
+                f"refuses: {error.orig}; remove what stands in the way, or convert the values in a pipeline"
+            ) from None
         if column.type == "text" and was in ("boolean", "float", "decimal", "timestamp"):
             self.run(respell)
         note(None)
@@ -302,8 +317,9 @@ class MySQL(Target):
         self.db.connection.commit()  # only bookkeeping is open, and what follows needs a fresh snapshot
         self.run(f"SELECT COUNT(*) FROM {self.sql(table)} FOR UPDATE")
 
-    def digest(self, value: str) -> str:
-        return f"UNHEX(SHA2({value}, 256))"
+    def digest(self, *texts: str) -> str:
+        exact = ", ".join(f"CAST({text} AS BINARY)" for text in texts)
+        return f"UNHEX(SHA2(CONCAT_WS(':', {exact}), 256))"
 
     def same(self, table: Table, column: Column) -> str:
         name = self.quote(column.name)

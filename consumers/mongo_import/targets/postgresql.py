@@ -126,6 +126,7 @@ class PostgreSQL(Target):
     }
     reserved = ("tableoid", "xmin", "cmin", "xmax", "cmax", "ctid")
     max_filled_columns = 320
+    max_cells = 4_000_000
     holds_nul = False
     holds_nan = True
 
@@ -164,12 +165,18 @@ class PostgreSQL(Target):
             self.run(f"SELECT pg_advisory_xact_lock(0, 0); CREATE SCHEMA IF NOT EXISTS {self.quote(schema)}")
 
     def describe(self, table: Table) -> Found | None:
-        kinds = self.ask(f"SELECT relkind FROM pg_class WHERE oid = {_OID}", s=table.schema, t=table.name)
+        heir = "SELECT CAST(CAST(min(inhrelid) AS regclass) AS text) FROM pg_inherits WHERE inhparent = oid"
+        sql = f"SELECT relkind, ({heir}) FROM pg_class WHERE oid = {_OID}"
+        kinds = self.ask(sql, s=table.schema, t=table.name)
         if not kinds:
             return None
         if kinds[0][0] not in "rp":
             what = "a view" if kinds[0][0] in "vm" else "not a table"
             raise UsageError(f'the target "{table.name}" is {what}; import into a table')
+        if kinds[0][0] == "r" and kinds[0][1]:
+            raise UsageError(
+                f'{kinds[0][1]} inherits from "{table.name}" and would change too; set another table'
+            )
         found = self.ask(
             "SELECT attname, attgenerated <> '' OR attidentity = 'a', format_type(atttypid, atttypmod), "
             "CASE typtype WHEN 'd' THEN format_type(typbasetype, typtypmod) END, "
@@ -227,10 +234,6 @@ class PostgreSQL(Target):
 
     def freeze(self, table: Table) -> None:
         self.run(f"LOCK TABLE {self.sql(table)} IN EXCLUSIVE MODE")
-
-    def retypable(self, table: Table) -> bool:
-        sql = f"SELECT 1 FROM pg_depend WHERE refobjid = {_OID} AND classid = CAST('pg_rewrite' AS regclass)"
-        return not self.ask(sql, s=table.schema, t=table.name)
 
     def widen(self, table: Table, column: Column, note: Callable[[ColumnType | None], None]) -> None:
         name = self.quote(column.name)

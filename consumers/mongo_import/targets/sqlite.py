@@ -73,6 +73,8 @@ class SQLite(Target):
         "json": "TEXT",
     }
 
+    strictly = "OR ABORT"
+
     @property
     def _driver(self) -> sqlite3.Connection:
         driver: Any = self.db.connection.driver_connection
