@@ -4,6 +4,7 @@ import asyncio
 import functools
 import threading
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
 import uvloop
@@ -34,6 +35,9 @@ class Portal:
 
         future = asyncio.run_coroutine_threadsafe(watched(), self.loop)
         try:
+            while not future.done():  # in steps, or a signal that another thread got would never be handled
+                with suppress(TimeoutError):
+                    future.exception(0.25)
             return future.result()
         finally:
             if future.cancel():  # Ctrl-C: no runner may outlive the call

@@ -192,6 +192,15 @@ def test_sigterm_lets_the_job_in_flight_finish_and_starts_no_other(site):
     assert starts(site) == [1, 2, 3]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does a thread's id take a signal")
+def test_sigterm_is_heard_whichever_thread_gets_it(embedded):
+    """Any may, when the process was frozen at the time."""
+    embedded.write(STEP, SECOND_WAITS)
+    worker = start_worker(embedded)
+    os.kill(psutil.Process(worker.pid).threads()[1].id, signal.SIGTERM)
+    assert worker.wait(15) == 0
+
+
 def test_a_second_signal_stops_at_once_and_loses_nothing(site):
     project = site.open(STEP, SECOND_WAITS)
     project.publish("step", tokens="a;b;c")
