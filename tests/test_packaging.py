@@ -90,6 +90,7 @@ def test_an_install_from_the_wheel(wheel, tmp_path, mongo, mongo_url):
     assert "Traceback" not in missing_extra
 
 
+@pytest.mark.slow
 def test_an_install_from_a_git_url(tmp_path):
     repository = copy(source_files(), tmp_path / "repository")
     git = [

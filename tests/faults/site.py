@@ -79,6 +79,9 @@ class Site:
             self.target.replace("postgresql:", "postgresql+psycopg:"), poolclass=sa.NullPool
         )
         EFFECTS.create(self.engine)
+        if self.target_kind == "sqlite":  # with a rollback journal, the disk would set the pace
+            with self.engine.connect() as connection:
+                connection.exec_driver_sql("PRAGMA journal_mode = WAL")
         told = {"topic": self.topic, "writers": WRITERS, "sabotage": self.plan.sabotage}
         told["own_hosts"] = bool(self.own_hosts)
         (self.folder / "plan.json").write_text(json.dumps(asdict(self.plan.workload) | told))

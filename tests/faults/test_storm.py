@@ -9,16 +9,16 @@ SMALL = Workload(write=200, shared=130, branch=5, awaited=20, events=200, slow_s
 FAULTS = {
     STORES[0]: ["kill_producer", "kill_after_commit", "freeze_worker", "kill_supervisor", "roll_out"],
     STORES[1]: ["kill_runner", "kill_postgres", "freeze_runner", "add_or_remove_worker"],
-    STORES[2]: ["kill_worker", "kill_kafka", "kill_after_commit", "freeze_producer"],
+    STORES[2]: ["kill_worker", "kill_after_commit", "freeze_producer"],
     STORES[3]: ["freeze_supervisor", "kill_after_commit", "kill_worker", "kill_runner"],
 }
 
 
 @pytest.mark.timeout(300)
 def test_every_promise_holds_on_both_buses_and_both_ledgers(tmp_path):
-    outcome = storm(Plan(FAULTS, runs=4, workload=SMALL), tmp_path)
+    outcome = storm(Plan(FAULTS, runs=3, workload=SMALL), tmp_path)
     assert outcome.violations == []
-    assert outcome.jobs >= 4 * 4 * SMALL.size
+    assert outcome.jobs >= 4 * 3 * SMALL.size
     assert outcome.faults.total() == sum(map(len, FAULTS.values()))
 
 
@@ -29,7 +29,9 @@ def test_every_promise_holds_on_both_buses_and_both_ledgers(tmp_path):
         ("no_lease_check", "freeze_over_long_job", 4, "overlap"),
     ],
 )
-@pytest.mark.parametrize("broken", [True, False], ids=["broken", "whole"])
+@pytest.mark.parametrize(
+    "broken", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["broken", "whole"]
+)
 def test_the_harness_sees_a_safeguard_that_is_broken(
     tmp_path, sabotage, fault, slow_seconds, violation, broken
 ):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection
 
-from tokenbus.backends import processes
+from tokenbus.backends.ledger import workers
 from tokenbus.consumers import chores
 from tokenbus.consumers.slot import Slot
 from tokenbus.consumers.transaction import Transaction
@@ -27,7 +27,7 @@ def apply():
 
 def on_a_host_of_its_own():
     """A worker can neither see nor end another's processes, so only leases keep them apart."""
-    processes._host = lambda: f"host of {os.getpid()}"
+    workers.others = lambda tx, worker: []
     chores.kill_stray = lambda runner: None
 
 
