@@ -59,7 +59,7 @@ HANDLERS = """
 
 
 def anonymous(entry):
-    return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0)
+    return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
 
 with tempfile.TemporaryDirectory() as name:
