@@ -2,6 +2,8 @@
 #   make test ARGS="-k replay"      make bench ARGS="bus --rounds 5"      make soak ARGS="--seed 7"
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start many processes, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 # A strict editable install links each file, which lets mypy and import-linter see the package.
 # It is made again when a file is added or removed, since that changes the file's folder.

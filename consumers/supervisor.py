@@ -260,9 +260,10 @@ class Worker:
             self._crew.wake()
         if unsent:
             self._unsent.set()
-        if not self._crew.idle:  # nobody waits, so let fan-outs gather and go out together
-            await asyncio.sleep(0.01)
+        gathered = clock() + 0.01  # while no runner waits, fan-outs gather and go out together
         await _wait(self._poked, _LOOK_SECONDS)
+        while not self._crew.idle and clock() < gathered:
+            await _wait(self._poked, 0.002)
 
     async def _end_pauses(self) -> None:
         """A runner's outage is also over when its step has nothing left to run, thanks to another worker."""

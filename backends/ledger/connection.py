@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 REVISION = "0001"
 MIGRATIONS = Path(__file__).with_name("migrations")
+_ALEMBIC = threading.Lock()  # it keeps its state in module globals
 
 
 @lru_cache(maxsize=512)
@@ -128,7 +129,7 @@ class Ledger:
         settings = config.Config(attributes={"connection": connection})
         settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
         try:
-            with self._locked(connection):  # so that workers can start at once
+            with self._locked(connection), _ALEMBIC:  # so that workers can start at once
                 self._database.prepare(connection)
                 command.upgrade(settings, "head")
         except DBAPIError as error:

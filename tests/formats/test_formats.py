@@ -72,3 +72,12 @@ def test_workers_that_start_at_once_set_up_and_migrate_one_ledger(request, tmp_p
         monkeypatch.setattr(connection, "MIGRATIONS", scripts)
         monkeypatch.setattr(connection, "REVISION", "8888")
         assert set(threads.map(start, range(4))) == {(first, 1)}
+
+
+def test_one_process_sets_up_several_ledgers_at_once(tmp_path):
+    def start(number):
+        with closing(Ledger(Config(ledger=f"sqlite:///{tmp_path}/{number}.db"))) as ledger:
+            return ledger.id
+
+    with ThreadPoolExecutor(6) as threads:
+        assert len(set(threads.map(start, range(6)))) == 6
