@@ -13,7 +13,7 @@ from tokenbus.contracts.errors import TokenbusError
 if TYPE_CHECKING:
     from tokenbus.project import Project
 
-Run = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id.")]
+Run = Annotated[str | None, typer.Argument(metavar="RUN", help="A run's id.")]
 Profile = Annotated[str | None, typer.Option(metavar="P", help="The jobs of this profile.")]
 Key = Annotated[str | None, typer.Option(metavar="K", help="With --profile: only those of this key.")]
 Topic = Annotated[str | None, typer.Option(metavar="T", help="With --profile: a topic that it has left.")]

@@ -16,7 +16,7 @@ from tokenbus.contracts.errors import UsageError
 if TYPE_CHECKING:
     from tokenbus.project import Project
 
-File = Annotated[str | None, typer.Argument(metavar="[FILE]", help="The payload; - is standard input.")]
+File = Annotated[str | None, typer.Argument(metavar="FILE", help="The payload; - is standard input.")]
 Vars = Annotated[list[str] | None, typer.Option("--var", metavar="K=V", help="A variable; may be repeated.")]
 Processes = Annotated[int | None, typer.Option(metavar="N", help="Runner processes. [one for each core]")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

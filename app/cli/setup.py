@@ -10,7 +10,7 @@ from tokenbus.cli import output
 from tokenbus.cli.options import open_project
 
 
-def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where.")] = Path()) -> None:
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where.")] = Path()) -> None:
     """Write a small project that runs as it is.
 
     Example: tokenbus init shop

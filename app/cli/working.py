@@ -102,9 +102,7 @@ def run(
 
 
 def work(
-    profiles: Annotated[
-        list[str] | None, typer.Argument(metavar="[PROFILE]...", help="Default: all.")
-    ] = None,
+    profiles: Annotated[list[str] | None, typer.Argument(metavar="PROFILE", help="Default: all.")] = None,
     processes: Processes = None,
     drain: Annotated[bool, typer.Option("--drain", help="Stop when nothing more can run.")] = False,
     metrics: Annotated[
