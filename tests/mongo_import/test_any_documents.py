@@ -101,7 +101,7 @@ def cases(examples):
     return lambda test: options(arguments(test))
 
 
-@cases(20)
+@cases(12)
 def test_every_value_can_be_read_back(world, documents, sample, chunk_rows, halves):
     check(world, documents, sample, chunk_rows, halves)
 

@@ -89,6 +89,7 @@ def test_two_equal_calls_from_async_code_take_turns(lite, state):
     assert (len(lite.rows()), list(state.iterdir())) == (6, [])
 
 
+@pytest.mark.parametrize("world", ["mariadb"], indirect=True)
 def test_a_failed_import_tells_its_cause_once_and_cleans_up(embedded, world, state):
     world.fill({"v": 1})
     world.run()

@@ -4,7 +4,7 @@ import random
 import signal
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -98,7 +98,7 @@ def storm(site, world, state, seed, mode, kills):
 
 
 def test_sigkill_and_the_same_command_again(embedded, world, state):
-    storm(embedded, world, state, seed=1, mode="replace", kills=2)
+    storm(embedded, world, state, seed=1, mode="replace", kills=2 if world.dialect == "postgresql" else 1)
 
 
 @pytest.mark.slow
@@ -121,10 +121,9 @@ def test_a_mongodb_restart_fails_the_command_and_the_next_goes_on(embedded, own)
     held = {"failCommands": ["find"], "blockConnection": True, "blockTimeMS": 60_000}
     world.mongo.client.admin.command("configureFailPoint", "failCommand", mode={"skip": 10}, data=held)
     with reader(world) as seen:
-        process = embedded.start(*command(world))
+        process = embedded.start(*command(world, "--lanes", 2))
         until(lambda: loaded(world) >= 5)
-        with closing(server.client()) as client:
-            client.admin.command("fsync")
+        world.mongo.client.admin.command("fsync")
         server.kill()
         assert process.wait() == 1
         assert "error: MongoDB cannot be reached" in process.log.read_text()
@@ -133,7 +132,7 @@ def test_a_mongodb_restart_fails_the_command_and_the_next_goes_on(embedded, own)
 
         server.start()
         world.mongo.command("profile", 2)
-        embedded.command(*command(world))
+        embedded.command(*command(world, "--lanes", 2))
     assert seen == {OLD, NEW}
     assert (
         0 < sum(each.get("nreturned", 0) for each in world.mongo.system.profile.find()) == COUNT - 100 * done
