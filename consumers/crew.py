@@ -178,8 +178,15 @@ class Crew:
             log.warning("a runner process ended with status %d; starting another", child.process.returncode)
             await asyncio.sleep(1)
         self.hire(everyone=True)
-        told = await outages.persist(lambda: self._stores.ledger.writing(self._settle, child, step, blame))
-        self._listen({"failure": told})
+
+        async def settle() -> None:
+            try:
+                self._listen({"failure": await self._stores.ledger.writing(self._settle, child, step, blame)})
+            except OutageError:
+                if not self._stopping:  # else the next worker takes the job over
+                    raise
+
+        await outages.persist(settle)
 
     def _settle(self, tx: Tx, child: Child, step: Step, blame: Blame | None) -> outcomes.Told | None:
         told = None

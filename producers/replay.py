@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing, suppress
+from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -19,6 +19,7 @@ from tokenbus.contracts.messages import Message
 from tokenbus.contracts.profile import TOPIC, Step
 from tokenbus.contracts.status import Replay
 from tokenbus.producers.publish import new_run_id
+from tokenbus.producers.repeats import Repeats
 
 Point = str | datetime | None
 """`PARTITION:OFFSET`, or a time, which is UTC unless it names a zone."""
@@ -98,23 +99,18 @@ class Span:
         self, stores: Stores, ranges: Mapping[int, Bounds], *, envelopes: bool = False
     ) -> AsyncGenerator[tuple[int, list[Message]], None]:
         """The selected messages, without the repeats of resumed fan-outs."""
-        last: dict[tuple[str, int], int] = {}
-        async with aclosing(stores.bus.scan(self.topic, ranges)) as scan:
-            async for part, records in scan:
-                kept = []
-                for message, record in zip(messages.decode(records), records, strict=True):
-                    if envelopes:
+        with closing(Repeats()) as repeats:
+            async with aclosing(stores.bus.scan(self.topic, ranges)) as scan:
+                async for part, records in scan:
+                    found = messages.decode(records)
+                    for message, record in zip(found, records, strict=True) if envelopes else ():
                         message.headers = record.headers
-                    if self.key not in (None, message.key) or (
-                        self.run and self.run != message.run_id(self.topic, part)
-                    ):
-                        continue
-                    if message.fanout:
-                        if message.counter <= last.get((message.fanout, message.lane), 0):
-                            continue
-                        last[message.fanout, message.lane] = message.counter
-                    kept.append(message)
-                yield part, kept
+                    yield part, repeats.drop([each for each in found if self._selects(each, part)])
+
+    def _selects(self, message: Message, part: int) -> bool:
+        return self.key in (None, message.key) and (
+            not self.run or self.run == message.run_id(self.topic, part)
+        )
 
 
 async def replay(stores: Stores, span: Span, step: Step, *, routes: bool, dry_run: bool) -> Replay:

@@ -123,3 +123,15 @@ def test_tail_shows_any_bytes_as_text_and_follows(site):
     )
     project.publish(topic, "new")
     assert json.loads(following.stdout.readline())["value"] == "new"
+
+
+def test_the_repeats_of_a_resumed_fan_out_run_once_also_in_a_replay(site):
+    project, topic = site.open(subscriber("one"), HANDLERS), f"{site.prefix}orders"
+    project.publish(topic, "a\nb\nc", lines=True)
+    sent = project.tail(topic)
+    again = [(each.key, each.value, each.headers) for each in sent[1:]]
+    project.call(project.stores.bus.send(topic, {sent[0].partition: again}))
+    project.work(drain=True)
+    assert project.replay(topic, "one").messages == 3
+    project.work(drain=True)
+    assert site.notes("one") == [*"abcabc"]

@@ -105,6 +105,21 @@ def test_an_outage_in_the_middle_of_a_job(request, embedded, monkeypatch, what, 
     assert back.endswith("is back")
 
 
+def test_sigterm_ends_a_busy_worker_while_the_ledger_is_away(embedded, own_postgres):
+    target = f"sqlite:///{embedded.folder}/target.db"
+    embedded.stores |= {"ledger": own_postgres.create_database(), "connections.target": target}
+    rows = Rows(target)
+    embedded.open(PROJECT, HANDLERS).publish("write", b"payload", tokens=range(1, 21))
+    worker = embedded.start("work", "--processes", 1)
+    until(lambda: embedded.notes("waiting"))
+    with killed(own_postgres):
+        worker.terminate()
+        embedded.touch("away")
+        assert worker.wait(30) == 0
+    embedded.command("work", "--drain")
+    assert rows() == list(range(1, 21))
+
+
 def test_an_outage_that_only_the_relay_meets_is_told_once(embedded):
     project = embedded.open(
         '[profiles.count]\nhandler = "steps:count"\nbatch = 99', "def count(jobs): note(1)"
