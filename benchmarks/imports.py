@@ -163,8 +163,8 @@ beside_peers("import-small", "A small import into SQLite", flat, "sqlite", BOTH,
 beside_peers("import-sqlite", "Flat documents into SQLite", flat, "sqlite", BOTH, **WIDE)
 beside_peers("import-mariadb", "Flat documents into MariaDB", flat, "mariadb", ["Sling"], **WIDE)
 beside_peers("import-sparse", "300 sparse fields into PostgreSQL", sparse, "postgres", BOTH, **WIDE)
-# The script refuses a misfit, so it has no place here.
-beside_peers("import-misfits", "One misfit in 1,000, into PostgreSQL", misfit, "postgres", ["Sling"], **WIDE)
+# Sling stops at the first misfit, and the script has no way to widen a column.
+beside_peers("import-misfits", "One misfit in 1,000, into PostgreSQL", misfit, "postgres", [], **WIDE)
 
 
 @documents("import-again", "Replace the rows of a PostgreSQL table", **WIDE)

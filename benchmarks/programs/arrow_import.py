@@ -31,7 +31,7 @@ def connect(url):
     return dbapi.connect(url.removeprefix("sqlite:///"))
 
 
-gc.disable()
+gc.disable()  # for speed; on nested documents it costs memory
 uri, name, target = sys.argv[1:]
 found = find_arrow_all(pymongo.MongoClient(uri).get_default_database()[name], {})
 table = pa.table(list(map(plain, found.columns)), found.column_names)
