@@ -162,7 +162,7 @@ class KafkaBus(Bus):
             value_deserializer=whole_batches,
             fetch_max_wait_ms=_IDLE_FETCH_MS,
             fetch_max_bytes=2 * 1024 * 1024,
-            max_partition_fetch_bytes=1024 * 1024,
+            max_partition_fetch_bytes=2 * 1024 * 1024,
             retry_backoff_ms=50,
         )
         async with reaching(self.what):
