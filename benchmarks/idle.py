@@ -46,6 +46,7 @@ def idle_worker(bench, stores, events):
 def idle(bench, size):
     def run(stores):
         with idle_worker(bench, stores, 0) as (worker, _):
+            time.sleep(6)  # past its pruning, which comes again only after ten minutes
             tree = [worker, *worker.children()]
             before = sum(sum(each.cpu_times()[:2]) for each in tree)
             time.sleep(size)

@@ -60,7 +60,8 @@ def history(bench, size):
     with tokenbus.Project(full.folder) as project:
         for _ in range(runs):
             project.publish("job", tokens=range(size // runs))
-        expect("the lag afterwards", project.work(drain=True).groups[0].lag, 0)
+        full.command("work", "--drain")
+        expect("the lag afterwards", project.status().groups[0].lag, 0)
 
     def status():
         sample = full.command("status")

@@ -13,7 +13,7 @@ from tokenbus.contracts import messages
 from tokenbus.contracts.errors import OutageError
 from tokenbus.contracts.profile import Step
 
-_LOOK_SECONDS = 3
+_LOOK_SECONDS = 5
 _COMMIT_SECONDS = 1
 _RECOMMIT_SECONDS = 3600  # Kafka forgets the offsets of a group that it does not hear from
 _PLENTY = 2000

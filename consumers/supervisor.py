@@ -21,7 +21,7 @@ from tokenbus.contracts.profile import Step
 from tokenbus.producers.relay import Relay
 
 log = logging.getLogger("tokenbus")
-_LOOK_SECONDS = 0.1
+_LOOK_SECONDS, _IDLE_LOOK_SECONDS = 0.1, 0.4
 _PRUNE_SECONDS = 600
 _SILENCE_SECONDS = 6
 _FATES = {
@@ -87,7 +87,7 @@ class Worker:
         self._subscriptions = [(step.topic, topic) for step in steps for topic in step.topics]
         self._intakes: dict[tuple[str, str], tuple[Intake, asyncio.Task[None]]] = {}
         self._lease = workers.lease_of(steps)
-        self._beat = 0.0
+        self._beat = self._stirred = 0.0
         self.ended_in: str | None = None
         """The outage in which it stopped."""
         self._poked, self._unsent, self._changed = asyncio.Event(), asyncio.Event(), asyncio.Event()
@@ -204,7 +204,7 @@ class Worker:
             tasks.create_task(self._every(0, self._look))
             tasks.create_task(self._keep_sending())
             tasks.create_task(self._every(1, self._end_pauses))
-            tasks.create_task(self._every(1, lambda: chores.tidy(self.stores)))
+            tasks.create_task(self._every(2, lambda: chores.tidy(self.stores)))
             await asyncio.sleep(0.15)  # a short run pays neither for more processes nor for pruning
             self._crew.hire(everyone=True)
             await asyncio.sleep(5)
@@ -261,7 +261,9 @@ class Worker:
         if unsent:
             self._unsent.set()
         gathered = clock() + 0.01  # while no runner waits, fan-outs gather and go out together
-        await _wait(self._poked, _LOOK_SECONDS)
+        if ready or unsent or self._crew.busy:
+            self._stirred = clock()
+        await _wait(self._poked, _LOOK_SECONDS if clock() < self._stirred + 3 else _IDLE_LOOK_SECONDS)
         while not self._crew.idle and clock() < gathered:
             await _wait(self._poked, 0.002)
 

@@ -32,7 +32,7 @@ _SCHEMA = (
 )
 _BATCHES = "SELECT low, stamp, body FROM batches WHERE topic = ? AND part = ? AND high > ? ORDER BY high"
 _POLL_RECORDS, _POLL_BYTES = 10_000, 4 * 1024 * 1024
-_WATCH_SECONDS = 0.01
+_WATCH_SECONDS = 0.02
 
 _decode = msgspec.msgpack.Decoder(list[Outgoing]).decode
 

@@ -20,7 +20,7 @@ from tokenbus.contracts.errors import OutageError, TokenbusError
 from tokenbus.contracts.messages import Outgoing, Record
 
 _UNKNOWN_TOPIC, _TOPIC_EXISTS = 3, 36
-_IDLE_FETCH_MS, _BUSY_FETCH_MS = 1500, 20
+_IDLE_FETCH_MS, _BUSY_FETCH_MS = 2000, 20
 _POLL_RECORDS = 20_000
 _OFFSET = attrgetter("offset")
 _READING = {"enable_auto_commit": False, "auto_offset_reset": "none", "isolation_level": "read_committed"}
