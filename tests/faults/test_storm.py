@@ -38,7 +38,11 @@ def test_the_harness_sees_a_safeguard_that_is_broken(
     stores = "embedded-sqlite-sqlite-apart"
     workload = Workload(write=300, shared=1, branch=1, awaited=1, events=1, slow_seconds=slow_seconds)
     plan = Plan({stores: [fault]}, runs=1, workload=workload, sabotage=sabotage if broken else "")
-    outcome = storm(plan, tmp_path)
-    assert outcome.faults == {fault: 1}
-    kinds = {line.split(": ")[1] for line in outcome.violations}
+    # A fault may fall where it does no harm, as when it freezes a supervisor that holds the ledger's lock.
+    for attempt in range(6 if broken else 1):
+        (folder := tmp_path / str(attempt)).mkdir()
+        outcome = storm(plan, folder)
+        assert outcome.faults == {fault: 1}
+        if violation in (kinds := {line.split(": ")[1] for line in outcome.violations}):
+            break
     assert violation in kinds if broken else outcome.violations == []
