@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -63,7 +64,7 @@ class Identity(NamedTuple):
     def frozen(self) -> bool:
         return self._status() == psutil.STATUS_STOPPED
 
-    def kill(self) -> None:
+    def kill(self, send: Callable[[int, int], None] = os.kill) -> None:
         if self._status() not in (None, psutil.STATUS_DEAD):
             with suppress(ProcessLookupError, PermissionError):
-                os.kill(self.pid, signal.SIGKILL)
+                send(self.pid, signal.SIGKILL)

@@ -1,10 +1,13 @@
 """A runner process, as its supervisor holds it."""
 
 import asyncio
+import mmap
 import os
 import pickle
 import signal
+import socket
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +16,7 @@ from typing import Any
 import psutil
 from msgspec import json
 
+from tokenbus.backends.processes import Identity
 from tokenbus.consumers import launch
 from tokenbus.consumers.slot import IMPORTING, Slot
 from tokenbus.contracts.config import Config
@@ -48,14 +52,26 @@ class Child:
         self.frozen_since = 0.0
         self.made_way = (0, 0)
         self._listen, self._received = listen, b""
-        started = launch.take()
-        self.name, self.process = started.name, started.process
-        self._channel, self._lifeline = started.channel, started.lifeline
+        self.process, self._channel = launch.take()
+        self.name = str(Identity.of(self.process.pid))
+        self.ended = False
+        """Its end of the channel has closed, which comes a moment before it can be reaped."""
         path = [os.path.abspath(entry) for entry in sys.path]
-        orders = pickle.dumps((config, [step.name for step in steps], worker, path))
-        self.slot = Slot.from_buffer(started.order(orders))
+        self._order(pickle.dumps((config, [step.name for step in steps], worker, self.name, path)))
         self._channel.setblocking(False)
         asyncio.get_running_loop().add_reader(self._channel.fileno(), self._read)
+
+    def _order(self, orders: bytes) -> None:
+        """Both processes share a page of memory, which the orders follow."""
+        lifeline, self._lifeline = os.pipe()
+        with tempfile.TemporaryFile() as shared:
+            shared.write(bytes(mmap.PAGESIZE) + orders)
+            shared.flush()
+            self.slot = Slot.from_buffer(mmap.mmap(shared.fileno(), mmap.PAGESIZE))
+            with suppress(ConnectionError):  # it has died, which its supervisor will find
+                outputs = [1, 2] if sys.__stdout__ and sys.__stderr__ else []  # else those are other files
+                socket.send_fds(self._channel, [b"."], [shared.fileno(), lifeline, *outputs])
+        os.close(lifeline)
 
     def _read(self) -> None:
         try:
@@ -68,6 +84,7 @@ class Child:
             asyncio.get_running_loop().remove_reader(self._channel.fileno())
             if not self.ready.done():
                 self.ready.set_result(["a runner process ended while it imported the handlers"])
+            self.ended = True
             self._listen(self, {"ended": True})
         *lines, self._received = (self._received + data).split(b"\n")
         for news in map(json.decode, lines):
@@ -100,9 +117,11 @@ class Child:
         if self.process.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.kill()  # one that was just forked has no group yet
 
     def cause_of_death(self) -> Blame | None:
         slot, code = self.slot, self.process.returncode
+        assert code is not None
         if self.blame or self.blameless or slot.lapsed:
             return self.blame
         if not slot.started:  # a fault of Tokenbus's own, which would come again and again
@@ -129,7 +148,4 @@ class Child:
 
 def kill_stray(runner: str) -> None:
     """End another supervisor's runner on this host, whose lease has run out. It may hold a SQLite lock."""
-    for process in psutil.process_iter(["cmdline"]):
-        if launch.BOOT in (process.info["cmdline"] or ()) and runner in process.info["cmdline"]:
-            with suppress(psutil.Error):
-                process.kill()
+    Identity.parse(runner).kill(os.killpg)

@@ -73,6 +73,10 @@ class Crew:
         return any(child.ready.done() and not child.slot.idle for child in self.children)
 
     @property
+    def _resting(self) -> bool:
+        return all(child.slot.idle and not child.ended for child in self.children)
+
+    @property
     def gone(self) -> bool:
         return not self.children and not self._burials
 
@@ -104,10 +108,10 @@ class Crew:
         async with asyncio.TaskGroup() as tasks:
             ticks = 0
             while True:
+                dying = self._stopping and any(child.ended for child in self.children)
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(0.2 if self.idle == len(self.children) else 0.025):
+                    async with asyncio.timeout(0.002 if dying else 0.2 if self._resting else 0.025):
                         await self._died.wait()
-                        await asyncio.sleep(0.002)  # its socket closes a moment before it can be reaped
                 self._died.clear()
                 ticks += 1
                 for child in list(self.children):
@@ -174,7 +178,7 @@ class Crew:
                 await chores.evict(self._stores, step, child.name)
         if blame:
             self._listen({"tally": {"profile": step.owner, "done": 0, "failed": 1, "seconds": []}})
-        elif child.process.returncode > 0 and not self._stopping:
+        elif (child.process.returncode or 0) > 0 and not self._stopping:
             log.warning("a runner process ended with status %d; starting another", child.process.returncode)
             await asyncio.sleep(1)
         self.hire(everyone=True)

@@ -8,6 +8,7 @@ from contextlib import ExitStack, chdir
 from pathlib import Path
 from typing import Any
 
+from tokenbus.backends.processes import Identity
 from tokenbus.backends.stores import Stores
 from tokenbus.consumers.outages import Outages
 from tokenbus.consumers.runner import Runner
@@ -24,7 +25,7 @@ class InlineCrew(Runner):
         _: int,
         listen: Callable[[dict[str, Any]], None],
     ) -> None:
-        super().__init__(stores, steps, worker, f"{worker}-inline", Slot())
+        super().__init__(stores, steps, worker, str(Identity(worker, 0, 0)), Slot())
         self._listen, self._loop, self._root = listen, asyncio.get_running_loop(), str(stores.config.root)
         self._woken, self._serving, self._path = threading.Event(), False, ExitStack()
 

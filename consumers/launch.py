@@ -1,68 +1,115 @@
-"""Starting a runner's process. It needs only the standard library, so it can precede the engine's import."""
+"""Starting a runner's process: as a new interpreter, or as a fork of a command that has just loaded."""
 
-import mmap
+import gc
+import io
 import os
+import signal
 import socket
 import subprocess
 import sys
-import tempfile
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from typing import NamedTuple, NoReturn
 
-BOOT = "import gc; gc.disable(); from tokenbus.consumers.runner_process import main; main()"
-
-
-class Launch:
-    """A process that imports the engine and the given modules, and then waits for its orders."""
-
-    def __init__(self, *modules: str) -> None:
-        self.name = os.urandom(8).hex()
-        self.channel, theirs = socket.socketpair()
-        lifeline, self.lifeline = os.pipe()
-        self._shared = tempfile.TemporaryFile()  # noqa: SIM115
-        with theirs:
-            descriptors = (self._shared.fileno(), theirs.fileno(), lifeline)
-            self.process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-c", BOOT, self.name, *map(str, descriptors), *modules],
-                stdin=subprocess.DEVNULL,
-                pass_fds=descriptors,
-                start_new_session=True,  # Ctrl-C is for the supervisor, which lets the job finish
-            )
-        os.close(lifeline)
-
-    def order(self, orders: bytes) -> mmap.mmap:
-        """Gives the page of memory that both processes share. The orders follow it."""
-        with self._shared as shared:
-            shared.write(bytes(mmap.PAGESIZE) + orders)
-            shared.flush()
-            with suppress(OSError):  # it has died, which its supervisor will find
-                self.channel.send(b".")
-            return mmap.mmap(shared.fileno(), mmap.PAGESIZE)
-
-    def dismiss(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        self.channel.close()
-        self._shared.close()
-        os.close(self.lifeline)
+_BOOT = "import gc; gc.disable(); from tokenbus.consumers.runner_process import main; main()"
+_MOST_SPARES = 8
 
 
-_spares: list[Launch] = []
+class _Forked:
+    """What a supervisor needs of a Popen."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.returncode: int | None = None
+
+    def poll(self, options: int = os.WNOHANG) -> int | None:
+        if self.returncode is None and (ended := os.waitpid(self.pid, options))[0]:
+            self.returncode = os.waitstatus_to_exitcode(ended[1])
+        return self.returncode
+
+    def wait(self) -> None:
+        self.poll(0)
+
+    def kill(self) -> None:
+        if self.returncode is None:
+            os.kill(self.pid, signal.SIGKILL)
 
 
-def take() -> Launch:
-    return _spares.pop() if _spares else Launch()
+class Launched(NamedTuple):
+    """A process that waits for its orders on its standard input, which is the channel's other end.
+
+    It has a session of its own: Ctrl-C is for the supervisor, which lets the job finish.
+    """
+
+    process: "subprocess.Popen[bytes] | _Forked"
+    channel: socket.socket
+
+
+_spares: list[Launched] = []
+
+
+def take() -> Launched:
+    if _spares:
+        return _spares.pop(0)
+    channel, theirs = socket.socketpair()
+    with theirs:
+        command = [sys.executable, "-u", "-P", "-c", _BOOT]
+        return Launched(subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True), channel)
 
 
 @contextmanager
 def head_start(count: int, *modules: str) -> Iterator[None]:
-    """For a command that is about to import the engine: its runners do the same meanwhile."""
-    _spares.extend(Launch(*modules) for _ in range(count))
+    """Fork runners, which then need not load the engine again, and let them import these modules.
+
+    Only for a process that has run none of the user's code, and has no thread or connection yet.
+    """
+    from tokenbus.consumers import runner_process  # noqa: F401
+
+    can_fork = sys.platform == "linux" and sys.stdin  # macOS's libraries do not survive it
+    for _ in range(min(count, _MOST_SPARES) if can_fork else 0):
+        channel, theirs = socket.socketpair()
+        if not (pid := os.fork()):
+            _become_runner(theirs, channel, modules)
+        theirs.close()
+        _spares.append(Launched(_Forked(pid), channel))
     try:
         yield
     finally:
         while _spares:
-            _spares.pop().dismiss()
+            process, channel = _spares.pop()
+            process.kill()
+            process.wait()
+            channel.close()
+
+
+def _become_runner(own: socket.socket, supervisors: socket.socket, modules: tuple[str, ...]) -> NoReturn:
+    """Leave the process as `take` would have started it."""
+    try:
+        from tokenbus.consumers import runner_process
+
+        gc.disable()
+        os.setsid()
+        os.dup2(own.fileno(), 0)
+        for each in (own, supervisors, *(spare.channel for spare in _spares)):
+            each.close()
+        _spares.clear()
+        del sys.argv[1:]
+        sys.stdout, sys.stderr = (
+            io.TextIOWrapper(
+                io.FileIO(number, "w", False),
+                sys.stderr.encoding,
+                "backslashreplace",
+                None,
+                write_through=True,
+            )
+            for number in (1, 2)
+        )
+        runner_process.main(*modules)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
 
 
 def cores() -> int:

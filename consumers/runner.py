@@ -13,6 +13,7 @@ from tokenbus.consumers.slot import Slot, clock
 from tokenbus.consumers.transaction import Transaction
 from tokenbus.consumers.turn import Turn
 from tokenbus.contracts.errors import OutageError
+from tokenbus.contracts.fanout import derive_id
 from tokenbus.contracts.profile import Step
 
 T = TypeVar("T")
@@ -21,7 +22,7 @@ _PASSES_A_PING = re.compile("full|space|quota|read.?only|I/O|malformed|not a dat
 
 
 def session_of(runner: str) -> str:
-    return f"tokenbus {runner}"
+    return f"tokenbus {derive_id(runner)}"
 
 
 class Runner:

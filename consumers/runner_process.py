@@ -3,7 +3,6 @@
 import atexit
 import faulthandler
 import fcntl
-import gc
 import importlib
 import io
 import mmap
@@ -22,6 +21,7 @@ from msgspec import json
 
 from tokenbus.backends.ledger import claims
 from tokenbus.backends.stores import Stores
+from tokenbus.consumers import startup
 from tokenbus.consumers.runner import Runner
 from tokenbus.consumers.slot import IMPORTING, Slot, clock
 from tokenbus.contracts.errors import TokenbusError
@@ -78,37 +78,46 @@ class ProcessRunner(Runner):
                 slot.idle = 0
 
 
-def main() -> None:
-    shared, channel, lifeline = map(int, sys.argv[2:5])
-    for descriptor in (shared, channel, lifeline):
-        os.set_inheritable(descriptor, False)
-    if (
-        sys.platform == "linux"
-    ):  # the kernel kills the group when the pipe closes, even if a handler holds the GIL
+def _await_orders() -> tuple[socket.socket, mmap.mmap, int]:
+    """The channel to the supervisor, the memory that both share, and the pipe that closes when it dies."""
+    channel = socket.socket(fileno=os.dup(0))
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    if not (descriptors := socket.recv_fds(channel, 1, 4)[1]):  # it has ended before it gave any
+        _leave()
+    shared, lifeline, *outputs = descriptors
+    memory = mmap.mmap(shared, 0)
+    for number, output in enumerate(outputs, 1):  # a progress bar may have replaced them since the fork
+        os.dup2(output, number)
+    for descriptor in (shared, *outputs):
+        os.close(descriptor)
+    os.set_inheritable(lifeline, False)
+    if sys.platform == "linux":  # the kernel then kills the group, even if a handler holds the GIL
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    for number in (
-        signal.SIGTERM,
-        signal.SIGINT,
-    ):  # service managers signal every process; the supervisor decides
-        signal.signal(number, lambda *_: None)
+    return channel, memory, lifeline
+
+
+def main(*modules: str) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(
+            number, lambda *_: None
+        )  # service managers signal every process; the supervisor decides
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     faulthandler.enable()
     if isinstance(sys.stdout, io.TextIOWrapper):  # under LANG=C, printing "é" must not fail a job
         sys.stdout.reconfigure(errors="backslashreplace")
 
-    for module in sys.argv[5:]:
+    for module in modules:
         importlib.import_module(module)
-    if not os.read(channel, 1):  # its supervisor has ended before it gave any orders
-        _leave()
-    memory = mmap.mmap(shared, 0)
-    config, names, worker, path = pickle.loads(memory[mmap.PAGESIZE :])
+    channel, memory, lifeline = _await_orders()
+    config, names, worker, own_name, path = pickle.loads(memory[mmap.PAGESIZE :])
     os.chdir(config.root)
     runner = ProcessRunner(
-        Stores(config), [config.steps[name] for name in names], worker, sys.argv[1], Slot.from_buffer(memory)
+        Stores(config), [config.steps[name] for name in names], worker, own_name, Slot.from_buffer(memory)
     )
-    runner.channel = socket.socket(fileno=channel)
+    runner.channel = channel
     threading.Thread(target=runner.guard, args=(lifeline,), daemon=True).start()
     # Imports need no code of the user's, so whatever lies in their folder cannot stand in for a library.
     own = [str(config.root)] * any(not step.mongo_import for step in runner.steps.values())
@@ -123,10 +132,10 @@ def main() -> None:
             errors.append(str(error))
     del os.environ[IMPORTING]
     sys.dont_write_bytecode = usual
-    gc.freeze()
-    gc.set_threshold(50_000, 10, 10)
-    gc.enable()
+    startup.loaded()
     runner.tell({"ready": errors})
     select.select([runner.channel], [], [])  # until the supervisor lets it begin
     runner.serve()
+    if not own:  # nothing of the user's is left to clean up, and PyMongo would wait for its threads
+        os._exit(0)
     _leave()

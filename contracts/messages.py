@@ -12,6 +12,7 @@ from msgspec import Struct, json
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tokenbus.contracts import limits
+from tokenbus.contracts.described import describe_fields
 from tokenbus.contracts.errors import DataError
 from tokenbus.contracts.fanout import FanOut, derive_id
 from tokenbus.contracts.text import printable
@@ -34,7 +35,7 @@ _SOURCE = re.compile(rb"/tokenbus/([\w%.~-]{1,2400})(?:/([0-9a-f]{20})/(\d{1,5})
 class Call(BaseModel):
     """The data of a call. Its variables stay in the ledger, so its size depends on the token alone."""
 
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, defer_build=True)
+    model_config = ConfigDict(extra="forbid", json_schema_extra=describe_fields, defer_build=True)
 
     counter: int
     """The number of the call in its fan-out, from 1."""

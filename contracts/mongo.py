@@ -4,10 +4,12 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from tokenbus.contracts.described import describe_fields
+
 ColumnType = Literal["text", "integer", "float", "decimal", "boolean", "timestamp", "uuid", "binary", "json"]
 Mode = Literal["replace", "append", "upsert"]
 
-_STRICT = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
+_STRICT = ConfigDict(extra="forbid", frozen=True, json_schema_extra=describe_fields, defer_build=True)
 
 
 class DeclaredColumn(BaseModel):

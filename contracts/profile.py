@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from tokenbus.contracts.described import describe_fields
 from tokenbus.contracts.mongo import MongoImport
 from tokenbus.contracts.text import suggestion
 from tokenbus.contracts.variables import PLACEHOLDER, called
@@ -31,7 +32,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
-        use_attribute_docstrings=True,
+        json_schema_extra=describe_fields,
         allow_inf_nan=False,
         hide_input_in_errors=True,
         defer_build=True,

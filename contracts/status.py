@@ -9,7 +9,7 @@ RunState = Literal["running", "held", "done", "cancelled", "published"]
 
 
 class Report(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True, defer_build=True)
+    model_config = ConfigDict(defer_build=True)
 
 
 class JobStatus(Report):

@@ -1,5 +1,7 @@
 """`import`: a MongoDB import with no project file."""
 
+import os
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -66,11 +68,15 @@ def import_command(
 
     variables, columns = pairs(var), _columns(column or [])
     processes = mongo_import.default_processes(to) if processes is None else processes
-    with launch.head_start(0 if dry_run else min(processes, launch.cores()), mongo_import.STEPS):
-        with starting_up():
-            from tokenbus import importing
-            from tokenbus.contracts.mongo import MongoImport
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start threads that nothing here uses
+    with starting_up():
+        from tokenbus import importing
+        from tokenbus.backends import sql
+        from tokenbus.contracts.mongo import MongoImport
 
+        with suppress(UsageError):  # which comes again, in its turn
+            sql.connect(to)  # loads the driver once for all processes, and connects to nothing
+    with launch.head_start(0 if dry_run else processes, mongo_import.STEPS):
         settings = {name: flags[name] for name in MongoImport.model_fields if flags.get(name) is not None}
         config = importing.configure(uri, to=to, vars=variables, columns=columns, **settings)
         if dry_run:

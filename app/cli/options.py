@@ -11,6 +11,7 @@ from typing import IO, TYPE_CHECKING, Annotated
 
 import typer
 
+from tokenbus.consumers import startup
 from tokenbus.contracts.errors import UsageError
 
 if TYPE_CHECKING:
@@ -38,11 +39,9 @@ given = Given()
 
 @contextmanager
 def starting_up() -> Iterator[None]:
-    gc.disable()  # imports make no garbage, and collecting it would add a fifth to the start-up
+    gc.disable()
     yield
-    gc.freeze()
-    gc.set_threshold(50_000, 10, 10)
-    gc.enable()
+    startup.loaded()
 
 
 def open_project() -> "Project":
@@ -51,6 +50,18 @@ def open_project() -> "Project":
 
         given.project = Project(given.file or "tokenbus.toml")
     return given.project
+
+
+@contextmanager
+def with_runners(processes: int | None) -> Iterator["Project"]:
+    """The project, for a command that runs jobs."""
+    project = open_project()
+    from tokenbus.backends.ledger import Ledger
+    from tokenbus.consumers import launch
+
+    Ledger(project.config)  # loads its driver once for all processes, and connects to nothing
+    with launch.head_start(processes or launch.cores()):
+        yield project
 
 
 def pairs(texts: list[str] | None, flag: str = "--var") -> dict[str, str]:

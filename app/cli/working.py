@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tokenbus.cli import output, report
-from tokenbus.cli.options import File, Processes, Vars, given, open_project, pairs, source
+from tokenbus.cli.options import File, Processes, Vars, given, pairs, source, with_runners
 from tokenbus.cli.output import log
 
 if TYPE_CHECKING:
@@ -98,7 +98,8 @@ def run(
     Example: tokenbus run split orders.csv.gz --var day=2027-01-31
     """
     variables = pairs(var)
-    follow(open_project(), profile, source(file), vars=variables, id=id, processes=processes)
+    with with_runners(processes) as project:
+        follow(project, profile, source(file), vars=variables, id=id, processes=processes)
 
 
 def work(
@@ -113,16 +114,16 @@ def work(
 
     Example: tokenbus work load audit --processes 4 --metrics 9464
     """
-    project = open_project()
-    output.Lines.timed = True
-    signals, status = _Signals(project, gentle=True), None
-    with suppress(KeyboardInterrupt), ExitStack() as stack:
-        observer = None
-        if metrics:
-            from tokenbus.metrics import serving
+    with with_runners(processes) as project:
+        output.Lines.timed = True
+        signals, status = _Signals(project, gentle=True), None
+        with suppress(KeyboardInterrupt), ExitStack() as stack:
+            observer = None
+            if metrics:
+                from tokenbus.metrics import serving
 
-            observer = stack.enter_context(serving(project, metrics))
-        status = project.work(*profiles or (), processes=processes, drain=drain, observer=observer)
+                observer = stack.enter_context(serving(project, metrics))
+            status = project.work(*profiles or (), processes=processes, drain=drain, observer=observer)
     if signals.heard or status is None:
         log.info("stopped, and nothing is lost; go on with: %s", given.command("work", *profiles or ()))
         raise typer.Exit(128 + signals.heard if drain or status is None else 0)

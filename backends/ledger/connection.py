@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from sqlalchemy import Connection, text
+from sqlalchemy import Connection, inspect, text
 from sqlalchemy.exc import DBAPIError
 
 from tokenbus.backends.sql import LedgerDatabase, connect_ledger
@@ -93,6 +93,15 @@ class Tx:
         )
 
 
+def _migrate(connection: Connection) -> None:
+    from alembic import command, config
+
+    settings = config.Config(attributes={"connection": connection})
+    settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
+    with _ALEMBIC:
+        command.upgrade(settings, "head")
+
+
 class Ledger:
     """It connects, and brings its tables up to date, at first use."""
 
@@ -120,18 +129,19 @@ class Ledger:
         if found and found.version_num > REVISION:
             raise TokenbusError("the ledger was written by a newer Tokenbus; upgrade this one")
         if not found or found.version_num != REVISION:
-            self._migrate(connection)
+            self._set_up(connection)
         return str(connection.execute(query).one().value)
 
-    def _migrate(self, connection: Connection) -> None:
-        from alembic import command, config
+    def _set_up(self, connection: Connection) -> None:
+        from tokenbus.backends.ledger import tables
 
-        settings = config.Config(attributes={"connection": connection})
-        settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
         try:
-            with self._locked(connection), _ALEMBIC:  # so that workers can start at once
+            with self._locked(connection):  # so that workers can start at once
                 self._database.prepare(connection)
-                command.upgrade(settings, "head")
+                if inspect(connection).has_table("alembic_version"):
+                    _migrate(connection)
+                else:
+                    tables.create(connection, REVISION)
         except DBAPIError as error:
             raise self._database.outage(error) or TokenbusError(
                 f"the ledger cannot be set up: {error.orig}"
