@@ -12,12 +12,18 @@ import numpy as np
 from bson import json_util
 from bson.codec_options import CodecOptions, DatetimeConversion, TypeDecoder, TypeRegistry
 
+from tokenbus.consumers.mongo_import import scan
 from tokenbus.consumers.mongo_import.scan import Cells
-from tokenbus.consumers.mongo_import.spans import Spans, starts, window
+from tokenbus.consumers.mongo_import.spans import Array, Spans, starts, window
 from tokenbus.consumers.mongo_import.values import decimal128
 
 _EPOCH = datetime(1970, 1, 1)
 _NOT_FINITE = re.compile(rb"[\xf0-\xff][\x7f\xff]")  # the last two bytes of such a double
+# PyMongo reads undefined as null, and a DBPointer or a document with $ref and $id as a DBRef, which has
+# its own order of keys and no "$db": null. A value that may hold one of these is read again by `_exact`.
+_DBREF = msgspec.Raw(b"\0null")  # no JSON has a NUL, and each line with a null gets a second look
+_UNDEFINED = re.compile(rb"\x06[^\0-\x1f]+\0")  # with a plain name, so that few numbers look like one
+_ESCAPED_NAME = re.compile(rb'\\.[^"\\]*+":null')
 
 
 # msgspec has its own spelling for dates and bytes, so these two are replaced while decoding.
@@ -53,7 +59,7 @@ def _spell(value: Any) -> Any:
     if kind is bson.Decimal128:
         return {"$numberDecimal": str(decimal128(int.from_bytes(value.bid, "little")))}
     if kind is bson.DBRef:
-        return _careful(dict(value.as_doc()))
+        return _DBREF
     if kind is bson.Code:
         return _careful({"$code": str(value)} | ({} if value.scope is None else {"$scope": value.scope}))
     return _careful(json_util.default(value, json_util.RELAXED_JSON_OPTIONS))
@@ -88,34 +94,67 @@ def _careful(value: Any) -> Any:
 _ENCODER = msgspec.json.Encoder(enc_hook=_spell)
 
 
-def _decode(cells: Cells) -> list[Any]:
-    """Decode the cells in one call, as the elements of one array, whose names the decoder ignores."""
+def _as_array(cells: Cells) -> tuple[bytes, Array]:
+    """A document with one array of the cells, to decode them in one call; and where each element begins."""
     sizes = cells.values.size + 2
     at = starts(sizes) + 10
     out = np.zeros(int(sizes.sum()) + 12, np.uint8)
     window(out, "<i4")[[0, 6]] = len(out), len(out) - 7
-    out[4] = 4
-    out[at] = cells.codes
+    out[4] = scan.ARRAY
+    out[at] = cells.codes  # with empty names, which the decoder ignores
     cells.values.copy_to(out, at + 2)
-    values: list[Any] = bson.decode(out.tobytes(), _OPTIONS)[""]
-    return values
+    return out.tobytes(), at
+
+
+def _members(raw: bytes, at: int) -> tuple[list[tuple[str, Any]], int]:
+    """The names and values of the document at `at`, and where it ends."""
+    members, at = [], at + 4
+    while raw[at]:
+        name, value, at = _exact(raw, at)
+        members.append((name, value))
+    return members, at + 1
+
+
+def _exact(raw: bytes, at: int) -> tuple[str, Any, int]:
+    """The name and value of the element at `at`, and where it ends. PyMongo reads only its leaves."""
+    code = raw[at]
+    if code in (scan.DOCUMENT, scan.ARRAY):
+        begin = raw.index(0, at + 1)
+        members, end = _members(raw, begin + 1)
+        inner = dict(members) if code == scan.DOCUMENT else [value for _, value in members]
+        return raw[at + 1 : begin].decode(errors="surrogateescape"), inner, end
+    name, value, end = bson._element_to_dict(raw, memoryview(raw), at, len(raw) - 1, _OPTIONS)
+    if code == scan.UNDEFINED:
+        value = {"$undefined": True}
+    elif code == scan.POINTER:
+        value = {"$dbPointer": {"$ref": value.collection, "$id": value.id}}
+    elif code == scan.SCOPED_CODE:
+        text = raw.index(0, at + 1) + 5
+        scope = text + 4 + int.from_bytes(raw[text : text + 4], "little")
+        value = {"$code": str(value), "$scope": dict(_members(raw, scope)[0])}
+    return name, value, end
 
 
 def to_json(cells: Cells) -> Spans:
-    values = _decode(cells)
+    raw, at = _as_array(cells)
+    values: list[Any] = bson.decode(raw, _OPTIONS)[""]
     try:
         text = _ENCODER.encode_lines(values)
     except UnicodeEncodeError:
         text = _ENCODER.encode_lines(map(_careful, values))
-    else:
-        if b"null" in text:  # which is also how msgspec writes NaN
-            lines = text.split(b"\n")[:-1]
-            doubtful = np.flatnonzero([b"null" in line for line in lines])
-            for index, raw in zip(doubtful.tolist(), cells.values[doubtful].tolist(), strict=True):
-                if _NOT_FINITE.search(raw):
-                    lines[index] = _ENCODER.encode(_careful(values[index]))
-            return Spans.of(lines)
+    if b"null" in text:  # which is also how msgspec writes NaN
+        lines = text.split(b"\n")[:-1]
+        doubtful = np.flatnonzero([b"null" in line for line in lines])
+        begins, ends = at[doubtful], (at + cells.values.size + 2)[doubtful]
+        odd_names = b'"":null' in text or _ESCAPED_NAME.search(text)
+        for index, begin, end in zip(doubtful.tolist(), begins.tolist(), ends.tolist(), strict=True):
+            undefined = odd_names or raw[begin] == scan.UNDEFINED or _UNDEFINED.search(raw, begin, end)
+            if undefined or 0 in lines[index]:
+                lines[index] = _ENCODER.encode(_careful(_exact(raw, begin)[1]))
+            elif _NOT_FINITE.search(raw, begin, end):
+                lines[index] = _ENCODER.encode(_careful(values[index]))
+        return Spans.of(lines)
     data = np.frombuffer(text, np.uint8)
-    end = np.flatnonzero(data == 10)
-    size = np.diff(end, prepend=-1) - 1
-    return Spans(data, end - size, size)
+    stop = np.flatnonzero(data == 10)
+    size = np.diff(stop, prepend=-1) - 1
+    return Spans(data, stop - size, size)

@@ -56,7 +56,7 @@ class Cells:
         """The cells of each type, nulls left out."""
         codes = np.flatnonzero(np.bincount(self.codes)).tolist()
         for code in codes:
-            if code not in (NULL, UNDEFINED):
+            if code != NULL:
                 yield code, self if len(codes) == 1 else self[np.flatnonzero(self.codes == code)]
 
 

@@ -118,6 +118,56 @@ def test_a_repeated_name_keeps_both_values(lite):
     assert lite.rows() == [{"_id": 1, "a": 1, "_extra": '{"a":2}'}]
 
 
+def element(code, name, value=b""):
+    return bytes([code]) + name + b"\0" + value
+
+
+def raw(*elements):
+    body = b"".join(elements)
+    return struct.pack("<i", len(body) + 5) + body + b"\0"
+
+
+def test_what_looks_like_a_dbref_is_written_as_it_is(world):
+    key = bson.ObjectId(b"k" * 12)
+    shapes = [
+        {"$ref": "other", "$id": 1, "$db": None},
+        {"z": WHEN, "$id": key, "$db": "shop", "$ref": "other", "a": [NAN, b"x"]},
+        [None, {"inner": {"$id": {"$id": 1, "$ref": "a"}, "$ref": "b"}}],
+        bson.Code("f()", {"x": {"$id": 1, "$ref": "a"}}),
+        {"plain": None},
+    ]
+    documents = world.fill(*numbered([{"v": shapes[0]}, *({"v": each, "late": each} for each in shapes)]))
+    world.run(sample=1)
+    assert_holds(world, documents)
+
+    pointer = element(12, b"v", b"\2\0\0\0c\0" + key.binary)
+    broken = bson.encode({"v": {"$id": "QQ", "$ref": "c"}}).replace(b"QQ", b"\xff\xfe")
+    world.fill(RawBSONDocument(raw(pointer)), RawBSONDocument(broken))
+    world.run()
+    assert sorted(row["v"] for row in world.rows()) == [
+        f'{{"$dbPointer":{{"$ref":"c","$id":{{"$oid":"{key}"}}}}}}',
+        '{"$id":{"$invalidUtf8":"//4="},"$ref":"c"}',
+    ]
+
+
+@pytest.mark.parametrize(
+    ("world", "name"),
+    [("postgres", "a"), ("mariadb", "a"), ("sqlite", "a"), ("sqlite", ""), ("sqlite", 'a\t"b')],
+    indirect=["world"],
+)
+def test_undefined_is_not_null(world, name):
+    undefined = {"$undefined": True}
+    values = [
+        element(6, b"v"),
+        element(3, b"v", raw(element(6, name.encode()))),
+        element(4, b"v", raw(element(10, b"0"), element(6, b"1"))),
+    ]
+    world.fill(*(RawBSONDocument(raw(bson.encode({"_id": n})[4:-1], v)) for n, v in enumerate(values)))
+    world.run()
+    found = [json.loads(row["v"] or "null") for row in sorted(world.rows(), key=lambda row: row["_id"])]
+    assert found == [undefined, {name: undefined}, [None, undefined]]
+
+
 def test_awkward_names_get_distinct_and_stable_columns(world):
     names = ["abc", "abC", "x" * 63 + "1", "x" * 63 + "2", "a.b", "$p", "select", "100%", ":x", "", "_extra"]
     document = {"n": 0} | {name: f"value of {name}" for name in names}
