@@ -7,7 +7,14 @@ import bson
 
 from tokenbus.consumers.mongo_import.source import Document, Query, Source, pack, unpack
 
-_TYPES = ("date", "number", "timestamp", "objectId", "string")
+# The types that a mark may have, each with its lowest value.
+_LOWEST: dict[str, Any] = {
+    "date": bson.DatetimeMS(datetime.min),  # a lower one would break the tools that read MongoDB's profiler
+    "number": float("-inf"),
+    "timestamp": bson.Timestamp(0, 0),
+    "objectId": bson.ObjectId(bytes(12)),
+    "string": "",
+}
 
 
 async def _highest(source: Source, query: Query, field: str, type_: str) -> Any:
@@ -23,8 +30,8 @@ async def _highest(source: Source, query: Query, field: str, type_: str) -> Any:
 
 async def next_mark(source: Source, query: Query, field: str, old: str | None, now: datetime) -> str | None:
     """The field's highest value, of the old mark's type if it can be."""
-    first = unpack(old)["type"] if old else _TYPES[0]
-    for type_ in dict.fromkeys((first, *_TYPES)):
+    first = unpack(old)["type"] if old else "date"
+    for type_ in dict.fromkeys((first, *_LOWEST)):
         if (value := await _highest(source, query, field, type_)) is None:
             continue
         if isinstance(value, str) and not value.isprintable():
@@ -37,8 +44,10 @@ async def next_mark(source: Source, query: Query, field: str, old: str | None, n
 
 def since(field: str, mark: str, overlap: float) -> Document:
     """Every document but those known to be older than the mark."""
-    value = unpack(mark)["value"]
+    type_, value = unpack(mark)["type"], unpack(mark)["value"]
     if isinstance(value, bson.DatetimeMS):
         value = bson.DatetimeMS(max(int(value) - round(overlap * 1000), -(2**63)))
-    # The second finds an array with old and new values. Asking for all arrays would defeat the index.
-    return {"$or": [{field: {"$not": {"$lt": value}}}, {field: {"$gte": value}}]}
+    # An expression orders all types, so arrays fall outside these bounds, where a plain $lt would look
+    # into them. MongoDB still uses an index on the field, unless that has held an array.
+    bounds = {"$lt": _LOWEST[type_], "$gte": value}
+    return {"$expr": {"$or": [{test: [f"${field}", {"$literal": edge}]} for test, edge in bounds.items()]}}

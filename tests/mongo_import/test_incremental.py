@@ -2,7 +2,9 @@
 
 from datetime import UTC, datetime, timedelta
 
+import bson
 import pytest
+from bson.raw_bson import RawBSONDocument
 
 from tokenbus.contracts.errors import DataError
 
@@ -76,24 +78,48 @@ def test_a_field_that_is_missing_or_of_another_type_is_always_read(lite):
     lite.things.insert_many(
         [{"_id": 4}, {"_id": 5, "at": None}, {"_id": 6, "at": "2020"}, {"_id": 7, "at": 1}]
     )
-    assert [lite.run(**EXACT)["read"] for _ in range(2)] == [5, 5]
-
-
-def test_an_array_is_read_when_it_gains_a_new_value(lite):
-    hours(lite)
-    change(lite, 0, [NOON], 0)
-    lite.run(**EXACT)
-    change(lite, 0, [NOON, NOON + timedelta(days=1)])
-    lite.run(**EXACT)
-    assert lite.sql("SELECT v FROM things WHERE _id = 0") == [(1,)]
-
-
-def test_an_index_on_the_field_spares_mongodb_the_rest(lite):
-    hours(lite, 500)
+    undefined = bson.encode({"_id": 8, "at": None}).replace(b"\nat", b"\6at")
+    lite.things.insert_one(RawBSONDocument(undefined))
+    assert [lite.run(**EXACT)["read"] for _ in range(2)] == [6, 6]
     lite.things.create_index("at")
-    lite.run(**EXACT)
+    assert lite.run(**EXACT)["read"] == 6
+
+
+@pytest.mark.parametrize(
+    ("oldest", "old", "new"),
+    [
+        (datetime.min, NOON, NOON + timedelta(days=1)),
+        (float("-inf"), -1, 2.5),
+        (bson.Timestamp(0, 0), bson.Timestamp(1, 1), bson.Timestamp(2, 1)),
+        tuple(bson.ObjectId(digit * 24) for digit in "012"),
+        ("", "$a", "$b"),
+    ],
+    ids=["date", "number", "timestamp", "objectId", "string"],
+)
+def test_arrays_and_other_types_are_read_with_an_index_and_without(lite, oldest, old, new):
+    lite.fill(*({"m": {"at": at}} for at in (oldest, old, new)))
+    lite.run(incremental="m.at")
+    lite.things.create_index("m.at")
+    lite.things.insert_many(
+        [{}, *({"m": {"at": at}} for at in (None, True, {}, bson.MinKey(), bson.MaxKey()))]
+    )
+    assert lite.run(incremental="m.at")["read"] == 7
+    lite.things.insert_many([{"m": [{"at": old}]}, *({"m": {"at": at}} for at in ([], [old], [old, new]))])
+    assert lite.run(incremental="m.at")["read"] == 11
+    lite.things.drop_indexes()
+    assert lite.run(incremental="m.at")["read"] == 11
+
+
+@pytest.mark.parametrize(
+    ("index", "query"),
+    [(["at"], {}), (["v", "at"], {"filter": '{"v": 0}'}), (["at"], {"pipeline": '[{"$match": {"v": 0}}]'})],
+)
+def test_an_index_on_the_field_spares_mongodb_the_rest(lite, index, query):
+    hours(lite, 500)
+    lite.things.create_index(index)
+    lite.run(**EXACT, **query)
     lite.mongo.command("profile", 2)
-    lite.run(**EXACT)
+    lite.run(**EXACT, **query)
     assert 0 < sum(each.get("docsExamined", 0) for each in lite.mongo.system.profile.find()) < 20
 
 
