@@ -138,10 +138,10 @@ class Catalog:
         return (msgspec.json.decode(body, type=type_) for _, body in self._bodies(kind, owner))
 
     def history(self, table: Table) -> History:
-        return next(self._get(History, "table", digest(table)), History())
+        return next(self._get(History, "table", digest(self.target.canonical(table))), History())
 
     def save_history(self, table: Table, history: History) -> None:
-        self._put("table", digest(table), "history", history)
+        self._put("table", digest(self.target.canonical(table)), "history", history)
 
     def run(self, id_: str) -> Run | None:
         return next(self._get(Run, "run", id_), None)

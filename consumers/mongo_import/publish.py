@@ -11,7 +11,7 @@ from tokenbus.consumers.mongo_import.catalog import Catalog, Part, Run
 from tokenbus.consumers.mongo_import.columns import KEY_TYPE, Column, Schema
 from tokenbus.consumers.mongo_import.gather import Gathering, Incoming
 from tokenbus.consumers.mongo_import.summary import summarize, unpublished
-from tokenbus.consumers.mongo_import.targets.base import Reference
+from tokenbus.consumers.mongo_import.targets.base import Reference, Table
 from tokenbus.consumers.mongo_import.values import family
 from tokenbus.contracts.errors import DataError
 from tokenbus.contracts.mongo import ColumnType
@@ -41,7 +41,7 @@ class Publisher:
             return self.end(unpublished(run, "a part of the import was skipped"))
         incoming = gathering.gather()
         references = target.references(self.table) if schema.exists and run.mode != "append" else []
-        referred = any(reference.child != self.table for reference in references)
+        referred = any(not self._is_mine(reference.child) for reference in references)
         merges = run.mode == "upsert" or (referred and incoming.key is not None)
         if merges:
             self._one_per_key(incoming)
@@ -77,6 +77,9 @@ class Publisher:
     def end(self, summary: dict[str, Any] | None, renaming: str | None = None) -> None:
         self.run.summary, self.run.renaming = summary, renaming
         self.catalog.save_run(self.run)
+
+    def _is_mine(self, table: Table) -> bool:
+        return self.target.canonical(table) == self.target.canonical(self.table)
 
     def _note(self, column: Column) -> None:
         others = {known.label: known for known in self.history.columns}
@@ -191,7 +194,7 @@ class Publisher:
     def _tell_older(self, incoming: Incoming) -> None:
         target = self.target
         for run in self.catalog.runs() if incoming.key else ():
-            older = run.table == self.table and run.began < self.run.began and run.summary is None
+            older = self._is_mine(run.table) and run.began < self.run.began and run.summary is None
             if older and incoming.key and target.tables(run.table.schema, run.prefix + NEWER):
                 keys = f"SELECT {self._identity(incoming, incoming.key)} FROM {target.sql(incoming.table)}"
                 target.run(f"INSERT INTO {target.sql(run.stage(NEWER))} {keys}")

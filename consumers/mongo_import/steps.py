@@ -108,7 +108,7 @@ async def plan(job: "Job") -> None:
         layout = planning.lay_out(
             settings, found, Schema(target, table, catalog.history(table).columns), target
         )
-        id_ = digest(step.ledger_id, step.scope, table)
+        id_ = digest(step.ledger_id, step.scope, target.canonical(table))
         mine = _fingerprints(job)
         run = catalog.run(id_) or Run(id_, table, step.scope, step.ledger_id, step.began, settings.mode, mine)
         run.shared = dict(run.shared.items() & mine.items())
@@ -141,7 +141,7 @@ async def plan(job: "Job") -> None:
         step.warn(warning)
     place = source.database.name, source.collection.name
     handed = Plan(run, part, *place, pack(vars(found.query)), found.batch_size, per)
-    job.vars.update({"ranges": found.tokens, "closing_key": ".".join(table)})
+    job.vars.update({"ranges": found.tokens, "closing_key": ".".join(target.canonical(table))})
     job.vars[_PLAN] = msgspec.json.encode(handed).decode()
 
 

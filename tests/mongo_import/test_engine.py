@@ -208,6 +208,18 @@ def test_a_skipped_step_above_an_import_also_keeps_the_table(embedded, lite):
     assert_whole(lite, 1)
 
 
+def test_tokens_that_differ_by_case_fill_one_sqlite_table_together(embedded, lite):
+    lite.fill({"region": "East"}, {"region": "east"})
+    write(embedded, lite, settings='table = "{region}"')
+    file = embedded.folder / "tokenbus.toml"
+    file.write_text(file.read_text().replace("{region}", "{token}"))
+    with Sandbox(file, {"mongo": lite.mongo_url, "sql": lite.target_url}) as project:
+        project.publish("things", tokens=["East", "east"])
+        assert project.work(drain=True).ok
+    assert lite.values("region", "east") == [("East",), ("east",)]
+    assert [told["rows"] for told in embedded.notes("after")] == [2]
+
+
 @pytest.mark.parametrize("mode", ["replace", "append"])
 def test_a_replay_that_could_double_or_drop_rows_is_refused(embedded, lite, mode):
     project = sandbox(embedded, lite, below="months", settings=f'mode = "{mode}"')

@@ -305,3 +305,17 @@ def test_an_unfinished_import_changes_no_row_and_leaves_nothing_for_good(world):
     world.open_scopes.remove(abandoned.id)
     world.run(table="other")
     assert (world.values("DISTINCT v"), world.tables()) == ([(1,)], ["other", "things"])
+
+
+def test_sqlite_takes_names_that_differ_by_case_for_one_table(lite):
+    versions(lite, "older")
+    older = lite.begin().plan(table="THINGS", mode="upsert").load()
+    versions(lite, "newer", count=2)
+    lite.run(table="Things", mode="upsert")
+    older.finish()
+    assert lite.values("n, v") == [(0, "newer"), (1, "newer"), (2, "older")]
+
+    lite.sql("ALTER TABLE Things RENAME TO other", "ALTER TABLE other RENAME TO things")
+    lite.fill({"_id": 0, "n": "widened"})
+    lite.run()
+    assert (lite.values("n"), lite.tables()) == ([("widened",)], ["things"])

@@ -157,6 +157,11 @@ class Target(ABC):
         """Let no row begin to refer to the table until the transaction ends."""
 
     @staticmethod
+    def canonical(table: Table) -> Table:
+        """What all spellings of a table's name have in common, even before the table exists."""
+        return table
+
+    @staticmethod
     def fold(name: str) -> str:
         """What two column names have in common if the database takes them for one."""
         return name.lower()

@@ -105,6 +105,10 @@ class SQLite(Target):
         found = self.ask(_NAMED, t=name)
         return Table("main", found[0].name if found else name)
 
+    @staticmethod
+    def canonical(table: Table) -> Table:
+        return table.beside(table.name.encode().lower().decode())  # SQLite folds only ASCII
+
     def ensure_schema(self, schema: str) -> None:
         """There is only `main`."""
 
