@@ -28,6 +28,12 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(msgspec.json.encode(parts, order="deterministic")).hexdigest()[:16]
 
 
+def _readable(format_: int, body: bytes) -> bytes:
+    if format_ > FORMAT:
+        raise DataError(f"{RECORDS.name} was written by a newer Tokenbus; upgrade this one")
+    return body
+
+
 @dataclass
 class History:
     """What earlier imports have left of a table."""
@@ -115,7 +121,8 @@ class Catalog:
     def _put(self, kind: str, owner: str, name: str, value: Any, seconds: float | None = None) -> None:
         key = (RECORDS.c.kind == kind, RECORDS.c.owner == owner, RECORDS.c.name == name)
         body = msgspec.json.encode(value)
-        if not self._db.execute(RECORDS.update().where(*key).values(body=body, seconds=seconds)).rowcount:
+        update = RECORDS.update().where(*key).values(format=FORMAT, body=body, seconds=seconds)
+        if not self._db.execute(update).rowcount:
             self._add(kind, owner, name, body, seconds)
 
     def _bodies(
@@ -128,9 +135,7 @@ class Catalog:
         while True:
             rows = self._db.execute(query.where(RECORDS.c.name > after).order_by("name").limit(page)).all()
             for after, format_, body in rows:
-                if format_ != FORMAT:
-                    raise DataError(f"{RECORDS.name} was written by a newer Tokenbus; upgrade this one")
-                yield after, body
+                yield after, _readable(format_, body)
             if len(rows) < page:
                 return
 
@@ -147,8 +152,9 @@ class Catalog:
         return next(self._get(Run, "run", id_), None)
 
     def runs(self) -> list[Run]:
-        query = sa.select(RECORDS.c.body).where(RECORDS.c.kind == "run", RECORDS.c.format == FORMAT)
-        return [msgspec.json.decode(body, type=Run) for body in self._db.scalars(query)]
+        """A newer release's run is refused, not passed over: it may be filling the same table."""
+        rows = self._db.execute(sa.select(RECORDS.c.format, RECORDS.c.body).where(RECORDS.c.kind == "run"))
+        return [msgspec.json.decode(_readable(*row), type=Run) for row in rows.all()]
 
     def save_run(self, run: Run) -> None:
         self._put("run", run.id, run.ledger, run)

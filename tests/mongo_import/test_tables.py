@@ -319,3 +319,16 @@ def test_sqlite_takes_names_that_differ_by_case_for_one_table(lite):
     lite.fill({"_id": 0, "n": "widened"})
     lite.run()
     assert (lite.values("n"), lite.tables()) == ([("widened",)], ["things"])
+
+
+@pytest.mark.parametrize("kind", ["table", "run", "part", "load", "aside"])
+def test_the_records_of_a_newer_release_are_refused(lite, kind):
+    lite.fill({"n": 0})
+    lite.run()
+    lite.fill({"n": 1}, {"n": 2, "late": 1})
+    begun = lite.begin().plan(sample=1).load()
+    lite.sql(f"UPDATE tokenbus_imports SET format = format + 1 WHERE kind = '{kind}'")
+    for step in (begun.finish, lite.run) if kind in ("table", "run") else (begun.finish,):
+        with pytest.raises(DataError, match="tokenbus_imports was written by a newer Tokenbus"):
+            step()
+    assert lite.values("n") == [(0,)]
