@@ -1,5 +1,6 @@
 """Store unfinished work of every kind with this release, for all later ones to finish."""
 
+import os
 import sqlite3
 import tarfile
 import tempfile
@@ -7,6 +8,8 @@ from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
+from tests.formats import imports
+from tests.servers import MongoDB
 from tests.site import Site
 
 SETTINGS = """
@@ -62,6 +65,19 @@ def anonymous(entry):
     return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
 
+def store_imports(folder):
+    folder.mkdir()
+    with MongoDB.shared() as mongo, imports.shop(mongo, version("tokenbus")) as (shop, url):
+        os.environ["SHOP"] = url
+        imports.sql(folder, "CREATE TABLE items (n integer)")
+        shop.items.update_one({"_id": 5}, {"$set": {"n": "no number"}})
+        with Site(folder) as site:
+            project = site.open(imports.SETTINGS)
+            assert project.run("orders").ok
+            assert project.run("items", id="held").state == "held"
+        imports.move_mark(folder, shop.name, f"127.0.0.1:{mongo.port}", imports.NO_SERVER)
+
+
 with tempfile.TemporaryDirectory() as name:
     folder = Path(name)
     with Site(folder) as site:
@@ -72,9 +88,10 @@ with tempfile.TemporaryDirectory() as name:
         project.work("audit", drain=True)
         project.publish("events", "unread", key="k", headers={"h": "v"})
         project.publish("events", "one\ntwo", key="k", lines=True)
+    store_imports(folder / "imports")
     for file in folder.rglob("*.db"):
         with closing(sqlite3.connect(file)) as database:
             database.execute("VACUUM")
     with tarfile.open(Path(__file__).with_name(f"{version('tokenbus')}.tar.xz"), "x:xz") as archive:
-        for entry in (".tokenbus", "w.db", "tokenbus.toml", "steps.py"):
+        for entry in (".tokenbus", "w.db", "tokenbus.toml", "steps.py", "imports"):
             archive.add(folder / entry, entry, filter=anonymous)

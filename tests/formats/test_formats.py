@@ -5,11 +5,13 @@ import sqlite3
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
+from tests.formats import imports
 from tokenbus import Config, Project, TokenbusError
 from tokenbus.backends.ledger import Ledger, connection
 
@@ -17,10 +19,14 @@ HERE = Path(__file__).parent
 RELEASES = sorted({version("tokenbus"), *(file.name.removesuffix(".tar.xz") for file in HERE.glob("*.xz"))})
 
 
+def unpack(release, folder):
+    with tarfile.open(HERE / f"{release}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+
+
 @pytest.mark.parametrize("release", RELEASES)
 def test_the_work_that_a_release_left_is_finished(embedded, release):
-    with tarfile.open(HERE / f"{release}.tar.xz") as archive:
-        archive.extractall(embedded.folder, filter="data")
+    unpack(release, embedded.folder)
     embedded.touch("fixed")
     with Project(embedded.folder) as project:
         assert project.status("held").state == "held"
@@ -35,6 +41,30 @@ def test_the_work_that_a_release_left_is_finished(embedded, release):
         ["k", "one", {}],
         ["k", "two", {}],
     ]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_imports_of_a_release_go_on(tmp_path, mongo, monkeypatch, release):
+    unpack(release, tmp_path)
+    folder = tmp_path / "imports"
+    with imports.shop(mongo, release) as (shop, url):
+        monkeypatch.setenv("SHOP", url)
+        imports.move_mark(folder, shop.name, imports.NO_SERVER, f"127.0.0.1:{mongo.port}")
+        shop.orders.update_one({"_id": 0}, {"$set": {"at": datetime(2024, 2, 1), "total": 0.5}})
+        shop.items.delete_many({"_id": {"$lt": 4}})  # these can come only from what was staged
+        with Project(folder) as project:
+            status = project.run("orders")
+            assert status.ok and status.documents == 2  # the change, and the one at the mark
+            assert project.retry("held") and project.work(drain=True).ok and project.status("held").ok
+    assert imports.sql(folder, "SELECT * FROM orders ORDER BY _id") == [
+        (0, "2024-02-01T00:00:00.000Z", 0.5, "x"),
+        (1, "2024-01-02T00:00:00.000Z", 1, "x"),
+        (2, "2024-01-03T00:00:00.000Z", 2, "x"),
+    ]
+    assert imports.sql(folder, "SELECT _id, n, _extra FROM items ORDER BY n") == [
+        (n, n, '{"late":true}' if n == 1 else None) for n in range(6)
+    ]
+    assert not imports.sql(folder, "SELECT name FROM sqlite_master WHERE name LIKE 'tokenbus_stage%'")
 
 
 @pytest.mark.parametrize(
