@@ -92,6 +92,7 @@ class Target(ABC):
     digest_type: ClassVar[str] = "text"
     max_cells: ClassVar[int] = 1_000_000  # in one `insert`, where even a NULL takes memory
     strictly: ClassVar[str] = ""  # after INSERT or UPDATE: a conflict is an error, whatever the table says
+    while_staged: ClassVar[str] = ""  # after CREATE TABLE
 
     def __init__(self, db: Connection) -> None:
         self.db = db
@@ -116,7 +117,9 @@ class Target(ABC):
         return f"{self.quote(column.name)} {self.types[column.type]}"
 
     def create(self, table: Table, columns: "Iterable[Column]") -> None:
-        self.run(f"CREATE TABLE IF NOT EXISTS {self.sql(table)} ({', '.join(map(self.definition, columns))})")
+        """A staging table."""
+        definitions = ", ".join(map(self.definition, columns))
+        self.run(f"CREATE TABLE IF NOT EXISTS {self.sql(table)} ({definitions}) {self.while_staged}")
 
     def add(self, table: Table, column: "Column") -> None:
         self.run(f"ALTER TABLE {self.sql(table)} ADD COLUMN {self.definition(column)}")

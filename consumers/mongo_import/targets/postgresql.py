@@ -129,6 +129,7 @@ class PostgreSQL(Target):
     max_cells = 4_000_000
     holds_nul = False
     holds_nan = True
+    while_staged = "WITH (autovacuum_enabled = false)"  # or publishing would wait a second for its lock
 
     @staticmethod
     def fold(name: str) -> str:
@@ -217,6 +218,10 @@ class PostgreSQL(Target):
             cursor.copy(f"COPY {self.sql(table)} FROM STDIN (FORMAT binary)") as copy,
         ):
             copy.write(copy_data(rows).data)
+
+    def rename(self, table: Table, name: str) -> None:
+        self.run(f"ALTER TABLE {self.sql(table)} RESET (autovacuum_enabled)")
+        super().rename(table, name)
 
     def cast(self, value: str, old: ColumnType, new: ColumnType) -> str:
         if old == new:
