@@ -24,8 +24,8 @@ from tokenbus.project import Project, Source, load
 
 
 class _MadeJob(Job):
-    given_token: Any
-    given_db: Connection | None
+    given_token: Any = None
+    given_db: Connection | None = None
 
     @property
     def token(self) -> Any:
@@ -59,8 +59,7 @@ def make_job(
     with opened(data, encoding) as payload:
         message = Message(counter - 1, int(time() * 1000), None, payload.read(), counter=counter)
     message.key, message.headers = None if key is None else key_bytes(key), header_list(headers or {})
-    job = _MadeJob(message, context)
-    job.given_token, job.given_db = token, db
+    job = _MadeJob(message, context, given_token=token, given_db=db)
     job.vars.update(vars or {})
     return job
 

@@ -80,10 +80,13 @@ class Crew:
     def gone(self) -> bool:
         return not self.children and not self._burials
 
-    def wake(self) -> None:
+    def wake(self, *, everyone: bool = True) -> None:
+        """Or else one idle runner, and the busy ones, which may just have found nothing."""
         self._serving = True
+        idle = [child for child in self.children if child.slot.idle]
         for child in self.children:
-            child.wake()
+            if everyone or child not in idle[1:]:
+                child.wake()
 
     def renew(self, set_out: float) -> None:
         """A runner whose lease has lapsed must be dead before it could see the renewal."""

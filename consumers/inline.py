@@ -59,7 +59,7 @@ class InlineCrew(Runner):
     def gone(self) -> bool:
         return not self._serving
 
-    def wake(self) -> None:
+    def wake(self, *, everyone: bool = True) -> None:
         self._woken.set()
 
     def renew(self, set_out: float) -> None:
@@ -79,7 +79,7 @@ class InlineCrew(Runner):
             while self._woken.wait() and not self.slot.stop:
                 self._woken.clear()
                 self.slot.idle = 0
-                while not self.slot.stop and self.turn():
+                while (self.may_start() or self.coming) and self.turn():
                     pass
                 self.slot.idle = 1
                 self.tell({"poke": True})

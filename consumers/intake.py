@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from tokenbus.backends.bus import OutOfRangeError, Reader, TopicInfo
+from tokenbus.backends.bus import Fetched, OutOfRangeError, Reader, TopicInfo
 from tokenbus.backends.ledger import cursors
+from tokenbus.backends.ledger.slices import Place
 from tokenbus.backends.stores import Stores
 from tokenbus.consumers.outages import Outages
 from tokenbus.contracts import messages
@@ -25,7 +26,7 @@ class Intake:
         stores: Stores,
         step: Step,
         topic: str,
-        queued: Callable[[], None],
+        queued: Callable[[bool], None],
         runners_idle: Callable[[], bool],
     ) -> None:
         self._stores, self._step, self._topic = stores, step, topic
@@ -58,7 +59,7 @@ class Intake:
         self._committed = {}
         self._reader = await stores.bus.reader(topic, self._positions, group)
         self.placed.set()
-        self._queued()
+        self._queued(True)
         return info
 
     async def take(self, info: TopicInfo, partitions: set[int], timeout: float) -> int | None:
@@ -74,36 +75,42 @@ class Intake:
             await self._stores.bus.describe(self._topic) != info
         ):  # offsets of a new topic would pass for the old one's
             return None
-        reads = {
-            part: (self._positions[part], each.position, messages.decode(each.records))
-            for part, each in fetched.items()
-        }
-        if not await self._stores.ledger.writing(
+        reads = [self._prepared(part, each) for part, each in fetched.items()]
+        has_work = await self._stores.ledger.writing(
             cursors.take_in, self._step, self._topic, info.identity, reads
-        ):
+        )
+        if has_work is None:
             return None
         self._positions |= {part: each.position for part, each in fetched.items()}
-        self._queued()
+        self._queued(has_work)
         return sum(len(each.records) for each in fetched.values())
+
+    def _prepared(self, part: int, fetched: Fetched) -> cursors.Read:
+        where, found = Place(self._step.topic, self._topic, part), messages.decode(fetched.records)
+        self._memory = messages.foothold(found)
+        return cursors.Read(self._step, where, self._positions[part], fetched.position, found)
 
     async def _read(self, outages: Outages) -> None:
         try:
             info = await self.open()
             outages.over(self)
-            crowded, unchecked, looked = set[int](), _PLENTY, time.monotonic()
+            crowded, unchecked = set[int](), _PLENTY
+            looked = took = time.monotonic()
             while True:
                 if crowded or unchecked >= _PLENTY:
                     crowded = await self._stores.ledger.reading(
                         cursors.crowded, self._step.topic, self._topic, runners_idle=self._runners_idle()
                     )
                     unchecked = 0
-                wait = (0.02 if not self._runners_idle() else 0.1) if crowded else _LOOK_SECONDS
+                # Quick jobs soon make room, so the wait starts short.
+                patience = min(max(0.003, (time.monotonic() - took) / 4), 0.1)
+                wait = patience if crowded else _LOOK_SECONDS
                 if not (partitions := self._positions.keys() - crowded):
                     await asyncio.sleep(wait)
                 elif (count := await self.take(info, partitions, wait)) is None:
                     return
-                else:
-                    unchecked += count and max(count, 100)
+                elif count:
+                    unchecked, took = unchecked + max(count, 100), time.monotonic()
                 if time.monotonic() > looked + _LOOK_SECONDS - 0.1:  # in an outage, a poll only looks idle
                     if await self._stores.bus.describe(self._topic) != info:
                         return

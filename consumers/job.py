@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, BinaryIO, TextIO, TypeVar
 
+from msgspec import Struct
 from pydantic import BaseModel
 
 from tokenbus.consumers.context import Context, StepView
@@ -21,15 +22,13 @@ def _text(data: bytes) -> str:
     return data.decode(errors="surrogateescape")
 
 
-class Job:
+class Job(Struct, eq=False, gc=False):
     """One execution of a profile, on one payload with variables."""
 
     # A batch makes hundreds of thousands of these a second, so all else is worked out when asked for.
-    __slots__ = ("_context", "_message", "_vars")
-
-    def __init__(self, message: Message, context: Context) -> None:
-        self._message = message
-        self._context = context
+    _message: Message
+    _context: Context
+    _vars: dict[str, Any] | None = None
 
     def __repr__(self) -> str:
         return f"<Job {self.id} of {self.profile}>"
@@ -100,11 +99,8 @@ class Job:
     @property
     def vars(self) -> dict[str, Any]:
         """The job's variables. Its routes hand them on as `MSG_CALL_<name>`."""
-        try:
-            return self._vars
-        except AttributeError:
-            pass
-        self._vars: dict[str, Any] = self._context.variables(self._message)
+        if self._vars is None:
+            self._vars = self._context.variables(self._message)
         return self._vars
 
     def open(self) -> BinaryIO:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, BinaryIO, TypeVar
 
-from tokenbus.backends.ledger import claims
+from tokenbus.backends.ledger import Tx, claims
 from tokenbus.backends.stores import Stores
 from tokenbus.consumers.handlers import Handlers
 from tokenbus.consumers.slot import Slot, clock
@@ -14,6 +14,7 @@ from tokenbus.consumers.transaction import Transaction
 from tokenbus.consumers.turn import Turn
 from tokenbus.contracts.errors import OutageError
 from tokenbus.contracts.fanout import derive_id
+from tokenbus.contracts.messages import foothold
 from tokenbus.contracts.profile import Step
 
 T = TypeVar("T")
@@ -40,6 +41,8 @@ class Runner:
         self._strikes = ("", 0)
         self._retried: str | None = None
         self._unsure = False
+        self.coming: claims.Claim | bool | None = None
+        """What `claims.claim` gave in the transaction that ended the last turn, if it was asked."""
 
     def tell(self, news: dict[str, Any]) -> None:
         """Report to the supervisor."""
@@ -47,6 +50,9 @@ class Runner:
     def mind_lease(self) -> float:
         """Return, with the time, only while the lease is safe."""
         return clock()
+
+    def may_start(self) -> bool:
+        return not self.slot.stop
 
     def restart(self, claim: claims.Claim) -> None:
         """Give the claim back and make way for a new process, since a `retry` runs the code as it is now."""
@@ -77,11 +83,17 @@ class Runner:
             return self._strikes[1] >= _STRIKES
         return False
 
+    def claim(self, tx: Tx) -> claims.Claim | bool:
+        """Only for a runner that holds no claim, as far as it knows."""
+        if self._unsure:  # a claim may have been committed although its answer was lost
+            claims.take_back(tx, "runner = :runner", runner=self.name)
+        return claims.claim(tx, self.worker, self.name, self.steps)
+
     def _claim(self) -> claims.Claim | bool:
-        with self.stores.ledger.write() as tx:
-            if self._unsure:  # a claim may have been committed although its answer was lost
-                claims.take_back(tx, "runner = :runner", runner=self.name)
-            found = claims.claim(tx, self.worker, self.name, self.steps)
+        found, self.coming = self.coming, None
+        if not found:
+            with self.stores.ledger.write() as tx:
+                found = self.claim(tx)
         self._unsure = False
         return found
 
@@ -104,12 +116,16 @@ class Runner:
             self.restart(claim)
         self._retried = claim.retried
         self.paused.discard(step.name)
+        self._memory = foothold(claim.messages)
         turn = Turn(self, claim)
         turn.run()
-        slot.lease = slot.epoch = 0
+        slot.epoch, slot.lease = 0, self.shortest_lease if isinstance(self.coming, claims.Claim) else 0
         over = step.name if step.name not in self.paused else None
-        self.tell({"tally": vars(turn.tally), "failure": turn.failure, "over": over})
-        return True
+        send = turn.has_filled_outbox and not self.coming  # else fan-outs gather, and go out together
+        self.tell({"tally": vars(turn.tally), "failure": turn.failure, "over": over, "send": send})
+        if self.coming is False:
+            self.unpacked.clear()
+        return self.coming is not False
 
     def close(self) -> None:
         for transaction in self._transactions.values():

@@ -52,6 +52,9 @@ class ProcessRunner(Runner):
             _die()
         return now
 
+    def may_start(self) -> bool:
+        return not self.slot.stop and clock() < self.slot.renewed + self.shortest_lease / 2
+
     def restart(self, claim: claims.Claim) -> None:
         with suppress(TokenbusError), self.stores.ledger.write() as tx:
             if piece := claims.held(tx, claim.epoch):
@@ -66,10 +69,10 @@ class ProcessRunner(Runner):
 
     def serve(self) -> None:
         slot = self.slot
-        while not slot.stop:
+        while not slot.stop or isinstance(self.coming, claims.Claim):  # its turn gives that back
             with suppress(BlockingIOError):
                 self.channel.recv(65536, socket.MSG_DONTWAIT)
-            if clock() > slot.renewed + self.shortest_lease / 2:  # too late to start anything
+            if not self.may_start() and not isinstance(self.coming, claims.Claim):
                 time.sleep(0.02)
             elif not self.turn() and not slot.stop:
                 slot.idle = 1

@@ -21,7 +21,7 @@ from tokenbus.contracts.profile import Step
 from tokenbus.producers.relay import Relay
 
 log = logging.getLogger("tokenbus")
-_LOOK_SECONDS, _IDLE_LOOK_SECONDS = 0.1, 0.4
+_BUSY_LOOK_SECONDS, _LOOK_SECONDS, _IDLE_LOOK_SECONDS = 0.025, 0.075, 0.375
 _PRUNE_SECONDS = 600
 _SILENCE_SECONDS = 6
 _FATES = {
@@ -59,7 +59,7 @@ class Staff(Protocol):
     def hire(self, *, everyone: bool) -> None: ...
     async def handlers_loaded(self) -> None: ...
     async def watch(self, outages: Outages) -> None: ...
-    def wake(self) -> None: ...
+    def wake(self, *, everyone: bool = True) -> None: ...
     def renew(self, set_out: float) -> None: ...
     def stop(self) -> None: ...
     def close(self) -> None: ...
@@ -88,6 +88,7 @@ class Worker:
         self._intakes: dict[tuple[str, str], tuple[Intake, asyncio.Task[None]]] = {}
         self._lease = workers.lease_of(steps)
         self._beat = self._stirred = 0.0
+        self._sending = False
         self.ended_in: str | None = None
         """The outage in which it stopped."""
         self._poked, self._unsent, self._changed = asyncio.Event(), asyncio.Event(), asyncio.Event()
@@ -123,6 +124,8 @@ class Worker:
             self.outages.report(*outage)
         if step := news.get("over"):
             self.outages.over(step)
+        if news.get("send"):
+            self._unsent.set()
         self._poked.set()
         self._changed.set()
 
@@ -239,8 +242,10 @@ class Worker:
             )
             self._intakes[group, topic] = intake, tasks.create_task(intake.run(self.outages))
 
-    def _queued(self) -> None:
-        self._crew.wake()
+    def _queued(self, has_work: bool) -> None:
+        if has_work:
+            self._crew.wake(everyone=False)  # the next look wakes the others, if there is more
+        self._poked.set()
         self._changed.set()
 
     async def _take_over(self, began: float) -> None:
@@ -258,19 +263,19 @@ class Worker:
         ready, unsent = await self.stores.ledger.reading(self._due)
         if ready and self._crew.idle:
             self._crew.wake()
-        if unsent:
+        if unsent and not self._sending:  # after which comes another look
             self._unsent.set()
-        gathered = clock() + 0.01  # while no runner waits, fan-outs gather and go out together
         if ready or unsent or self._crew.busy:
             self._stirred = clock()
+        await asyncio.sleep(_BUSY_LOOK_SECONDS)
         await _wait(self._poked, _LOOK_SECONDS if clock() < self._stirred + 3 else _IDLE_LOOK_SECONDS)
-        while not self._crew.idle and clock() < gathered:
-            await _wait(self._poked, 0.002)
 
     async def _end_pauses(self) -> None:
         """A runner's outage is also over when its step has nothing left to run, thanks to another worker."""
         for step in self.steps:
-            if self.outages.has_seen(step.name) and not await self.stores.ledger.reading(_busy, step.topic):
+            if self.outages.has_seen(step.name) and not await self.stores.ledger.reading(
+                claims.any_in, step.topic, "ready", "running"
+            ):
                 self.outages.over(step.name)
 
     async def _keep_sending(self) -> None:
@@ -280,8 +285,13 @@ class Worker:
             await self.outages.persist(self._send)
 
     async def _send(self) -> None:
-        while await self._relay.round():
-            self._changed.set()
+        self._sending = True
+        try:
+            while await self._relay.round():
+                self._changed.set()
+        finally:
+            self._sending = False
+        self._changed.set()
         self._poked.set()
         await self._relay.raise_if_stuck()
 
@@ -309,11 +319,6 @@ class Worker:
         return bool(
             await ledger.reading(reports.blockers, run) and await ledger.writing(reports.blockers, run)
         )
-
-
-def _busy(tx: Tx, group: str) -> bool:
-    sql = "SELECT 1 FROM slices WHERE state IN ('ready', 'running') AND grp || '' = :grp LIMIT 1"
-    return bool(tx.value(sql, grp=group))
 
 
 def _first(error: BaseException) -> BaseException:

@@ -73,6 +73,7 @@ class Turn:
         self._position = claim.messages[0].offset
         self.tally = Tally(step.owner)
         self.failure: outcomes.Told | None = None
+        self.has_filled_outbox = False
 
     def run(self) -> None:
         try:
@@ -95,8 +96,8 @@ class Turn:
                     self._open, messages[index : index + size], messages[index:looked], started=False
                 )
             group = messages[index : index + size]
-            if any(problems := [message.problem for message in group]):
-                group = group[: max(1, next(at for at, problem in enumerate(problems) if problem))]
+            if unreadable := [message for message in group if message.problem]:
+                group = group[: max(1, group.index(unreadable[0]))]
                 if group[0].problem:
                     self._fail(Failed(group[0].problem))
             if index == 0 and claim.plan:
@@ -108,7 +109,8 @@ class Turn:
             position = messages[index].offset if index < len(messages) else group[-1].offset + 1
             if plans:
                 stop = self._write(self._conclude, group, plans, position)
-                self._runner.tell({"poke": True})
+                if stop is not None and index < len(messages):
+                    self._runner.tell({"poke": True})
             elif context.transaction and clock() < advanced + _GROUP_SECONDS:
                 stop = (
                     0  # its receipt keeps it from running again, so the ledger can hear of it with the next
@@ -127,6 +129,8 @@ class Turn:
             if context.transaction:
                 self._recorded += map(claim.place.job_id, group)
                 self._durable = len(self._recorded) if plans else self._durable
+            if self._runner.coming is not None:
+                raise _Ended
             if stop or clock() - began > SECONDS:
                 break
         slow = not step.batch and clock() - began > index * _SLOW_JOB + SECONDS / 2
@@ -277,6 +281,8 @@ class Turn:
         piece.save()
         if piece.row.stop:
             fanouts.end_cancelled(tx)
+        if not piece.messages:
+            self._claim_next(tx)
         return int(piece.row.stop)
 
     def _fail(self, failed: Failed) -> NoReturn:
@@ -288,15 +294,24 @@ class Turn:
 
     def _write(self, work: Callable[..., Any], *args: Any, **options: Any) -> Any:
         def attempt() -> Any:
+            self._runner.coming = None
             with self._ledger.write() as tx:
-                return work(tx, *args, **options)
+                result = work(tx, *args, **options)
+            self.has_filled_outbox |= tx.has_filled_outbox
+            return result
 
         return self._runner.patiently(attempt)
+
+    def _claim_next(self, tx: Tx) -> None:
+        """It saves a commit. But deleting receipts, which comes first, can take any time."""
+        if not self._step.transaction and self._runner.may_start():
+            self._runner.coming = self._runner.claim(tx)
 
     def _end(self, work: Callable[..., Any], *args: Any, **options: Any) -> NoReturn:
         def last(tx: Tx) -> None:
             if piece := self._held(tx):
                 work(piece, *args, **options)
+            self._claim_next(tx)
 
         self._write(last)
         raise _Ended

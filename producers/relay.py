@@ -52,10 +52,14 @@ class Relay:
             self._asked.pop(topic, None)  # it may have been deleted
             raise
 
-    async def round(self, only: str | None = None) -> bool:
-        """Send a part of each fan-out that is due. False when there was none."""
+    async def round(self) -> bool:
+        """Send a part of each fan-out that is due. False when no more seems to be."""
+        taken = await self._stores.ledger.writing(outbox.take, self.name, self._partitions)
+        await self._send_parts(taken)
+        return len(taken) > 1 or not all(each.is_whole for each in taken)
+
+    async def _send_parts(self, taken: list[Sending]) -> None:
         ledger = self._stores.ledger
-        taken = await ledger.writing(outbox.take, self.name, self._partitions, only)
         by_topic: dict[str, list[Sending]] = defaultdict(list)
         for sending in taken:
             by_topic[sending.fanout.target.topic].append(sending)
@@ -70,7 +74,6 @@ class Relay:
                 self._stuck = (*place, failure)
         if failure:
             raise failure
-        return bool(taken)
 
     async def raise_if_stuck(self) -> None:
         """A round passes over a fan-out that has just failed, which does not mean that the outage is over."""
@@ -101,7 +104,7 @@ class Relay:
             self._deal(sending, items, records)
             count, size = count + len(items), size + sum(map(len, items))
             advanced.append(sending)
-            if sending.sent < sending.fanout.total:
+            if not sending.is_whole:
                 unfinished_keys.add(key)
         await self.send(topic, {part: chain.from_iterable(lanes) for part, lanes in records.items()})
         await self._stores.ledger.writing(outbox.record, advanced)
@@ -139,8 +142,11 @@ class Relay:
         )
         async with turn:
             while True:
-                sent = await self.round(fanout.id)
+                taken = await ledger.writing(outbox.take, self.name, self._partitions, fanout.id)
+                await self._send_parts(taken)
+                if any(each.fanout.id == fanout.id and each.is_whole for each in taken):
+                    return
                 if not await ledger.reading(outbox.is_on_its_way, fanout.id):
                     return
-                if not sent:  # another process is sending it, or an earlier one of its key
+                if not taken:  # another process is sending it, or an earlier one of its key
                     await asyncio.sleep(0.02)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from tokenbus.backends.bus import Bounds
-from tokenbus.backends.ledger import Tx, cursors, replays
+from tokenbus.backends.ledger import Tx, claims, cursors, replays
 from tokenbus.backends.ledger.slices import Place
 from tokenbus.backends.stores import Stores
 from tokenbus.contracts import messages
@@ -130,7 +130,7 @@ async def replay(stores: Stores, span: Span, step: Step, *, routes: bool, dry_ru
     await ledger.writing(replays.begin, fanout)
     try:
         for _ in range(50):  # quick jobs record their progress in groups, so let them come to a halt
-            if not await ledger.reading(replays.is_running, step.topic):
+            if not await ledger.reading(claims.any_in, step.topic, "running"):
                 break
             await asyncio.sleep(0.02)
         total = await _queue(stores, span, step, fanout)

@@ -23,18 +23,37 @@ _LOOKS = 20
 @dataclass
 class Claim:
     epoch: int
-    place: Place
-    messages: list[Message]
-    attempt: int
-    """How often the first job has started before."""
-    plan: bytes | None
-    """Set when the first job's handler has run, and its routes go on."""
+    _piece: Slice
     retried: str
     """It changes with each `retry`, which is when a runner looks for changed code."""
+
+    @property
+    def place(self) -> Place:
+        return self._piece.place
+
+    @property
+    def messages(self) -> list[Message]:
+        return self._piece.messages
+
+    @property
+    def attempt(self) -> int:
+        """How often the first job has started before."""
+        return int(self._piece.job["attempt"])
+
+    @property
+    def plan(self) -> bytes | None:
+        """Set when the first job's handler has run, and its routes go on."""
+        plan: bytes | None = self._piece.job["plan"]
+        return plan
 
 
 def any_ready(tx: Tx, groups: list[str]) -> bool:
     return bool(tx.value(f"SELECT 1 {CLAIMABLE} LIMIT 1", groups=groups))
+
+
+def any_in(tx: Tx, group: str, *states: str) -> bool:
+    sql = "SELECT 1 FROM slices WHERE state IN :states AND grp || '' = :grp LIMIT 1"
+    return bool(tx.value(sql, states=list(states), grp=group))
 
 
 def claim(tx: Tx, worker: str, runner: str, steps: Mapping[str, Step]) -> Claim | bool:
@@ -46,26 +65,25 @@ def claim(tx: Tx, worker: str, runner: str, steps: Mapping[str, Step]) -> Claim 
         step, piece = steps[row.grp], Slice(tx, row)
         drop_cancelled(piece)
         if row.sharing == Sharing.PARTITION:
-            apart = slices.keys_apart(tx, piece.place, piece.messages, busy=not step.batch)
+            apart = slices.keys_apart(tx, piece.place, lambda: piece.messages, busy=not step.batch)  # noqa: B023
             if apart:
                 piece.hand_over(lambda message: message.key in apart)  # noqa: B023
         epoch = secrets.randbits(52) + 1
         piece.save(
             state="running", epoch=epoch, worker=worker, runner=runner, lease=step.lease, since=tx.now, stop=0
         )
-        if piece.messages:
-            return Claim(
-                epoch, piece.place, piece.messages, piece.job["attempt"], piece.job["plan"], row.retried
-            )
+        if not piece.is_empty:
+            return Claim(epoch, piece, row.retried)
     return True
 
 
 def doomed(piece: Slice) -> set[int]:
     """The offsets of the messages that a cancel or a skip has overtaken."""
-    tx, place, messages = piece.tx, piece.place, piece.messages
+    tx, place = piece.tx, piece.place
     any_halt = "EXISTS (SELECT 1 FROM fanouts WHERE halt > 0)"
     if not tx.value(f"SELECT {any_halt} OR EXISTS (SELECT 1 FROM drops WHERE grp = :grp)", grp=place.grp):
         return set()
+    messages = piece.messages
     if place.replay:
         return {message.offset for message in messages} if fanouts.halted(tx, [place.replay]) else set()
     halted = fanouts.halted(tx, {m.fanout for m in messages if m.fanout})

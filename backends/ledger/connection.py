@@ -2,10 +2,9 @@
 
 import asyncio
 import threading
-from collections import namedtuple
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -25,20 +24,17 @@ MIGRATIONS = Path(__file__).with_name("migrations")
 _ALEMBIC = threading.Lock()  # it keeps its state in module globals
 
 
-@lru_cache(maxsize=512)
-def _row_type(names: tuple[str, ...]) -> Any:
-    return namedtuple("Row", names, rename=True)
-
-
 class Tx:
     """SQL that both databases accept. `IN :name` takes a list, and `:now` is the ledger's time.
 
-    Statements go to the driver's cursor: a fan-out takes dozens, and SQLAlchemy would triple their cost.
+    Statements go straight to the driver: a fan-out takes dozens, and SQLAlchemy would triple their cost.
     """
 
     def __init__(self, connection: Connection, database: LedgerDatabase, now: float | None = None) -> None:
-        self._driver: Any = connection.connection.driver_connection
+        self._connection = connection.connection
         self._database = database
+        self.has_work = self.has_filled_outbox = False
+        """Whether it has given a runner, or the relay, something new to do."""
         if now is not None:
             self.now = now
 
@@ -46,25 +42,22 @@ class Tx:
     def now(self) -> float:
         return float(self.value(f"SELECT {self._database.clock}"))
 
-    def _execute(self, sql: str, values: dict[str, Any]) -> Any:
-        if ":now" in sql:
+    def all(self, sql: str, /, **values: Any) -> list[Any]:
+        if "now" not in self.__dict__:  # a read spares the round trip
+            sql = sql.replace(":now", self._database.clock)
+        elif ":now" in sql:
             values["now"] = self.now
-        return self._driver.execute(*self._database.native(sql, values))
+        return self._database.execute(self._connection, sql, values)
 
-    def run(self, sql: str, /, **values: Any) -> int:
-        return int(self._execute(sql, values).rowcount)
+    def run(self, sql: str, /, **values: Any) -> None:
+        self.all(sql, **values)
 
     def many(self, sql: str, rows: Sequence[dict[str, Any]]) -> None:
-        if len(rows) == 1:
-            self._execute(sql, rows[0])
-        elif rows:
-            self._driver.cursor().executemany(self._database.native(sql, rows[0])[0], rows)
-
-    def all(self, sql: str, /, **values: Any) -> list[Any]:
-        cursor = self._execute(sql, values)
-        if not (rows := cursor.fetchall()):
-            return []
-        return list(map(_row_type(self._database.column_names(cursor))._make, rows))
+        if len(rows) > 3:
+            self._database.execute_many(self._connection, sql, rows)
+        else:
+            for row in rows:
+                self.all(sql, **row)
 
     def among(self, sql: str, some: Iterable[Any], /, **values: Any) -> list[Any]:
         """The rows of a query with `IN :some`, however many those are."""
@@ -78,7 +71,7 @@ class Tx:
         return next(iter(self.column(sql, **values)), None)
 
     def column(self, sql: str, /, **values: Any) -> list[Any]:
-        return [row[0] for row in self._execute(sql, values).fetchall()]
+        return [row[0] for row in self.all(sql, **values)]
 
     def insert(self, table: str, *rows: dict[str, Any], conflict: str = "") -> None:
         if rows:

@@ -1,6 +1,6 @@
 """How far each group has read its topics, and the taking in of what it reads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tokenbus.backends.bus import Bounds
@@ -96,9 +96,7 @@ def place(
             report = Message(
                 0 if anew else before[part], int(tx.now * 1000), None, None, kind=Kind.LOSS, problem=loss
             )
-            slices.enqueue(
-                tx, Place(step.topic, topic, part), [report], single=step.single_instance, batch=None
-            )
+            slices.enqueue(tx, Place(step.topic, topic, part), step, [report])
     tx.run(f"UPDATE subscriptions SET identity = :identity WHERE {_HERE}", identity=topic_identity, **here)
     return positions(tx, step.topic, topic)
 
@@ -120,32 +118,38 @@ def crowded(tx: Tx, group: str, topic: str, *, runners_idle: bool) -> set[int]:
     return full
 
 
-def take_in(
-    tx: Tx, step: Step, topic: str, topic_identity: str, reads: Mapping[int, tuple[int, int, list[Message]]]
-) -> bool:
-    """Queue each partition's messages and move its cursor from one offset to the other.
+class Read:
+    """A partition's messages between two offsets, with the work that needs no lock done."""
 
-    False, and no change, if another reader has moved a cursor in the meantime.
+    def __init__(self, step: Step, where: Place, start: int, end: int, messages: list[Message]) -> None:
+        self.where, self.start, self.end, self.messages = where, start, end, messages
+        self.has_fanouts = bool([message for message in messages if message.fanout])
+        self.packed = slices.cut(where, messages, step.batch) if step.batch and not self.has_fanouts else None
+
+
+def take_in(tx: Tx, step: Step, topic: str, topic_identity: str, reads: Sequence[Read]) -> bool | None:
+    """Queue the messages and move each cursor. Gives whether they can run at once.
+
+    None, and no change, if another reader has moved a cursor in the meantime.
     """
-    current = positions(tx, step.topic, topic)
-    if identity(tx, step.topic, topic) != topic_identity or any(
-        current.get(p) != r[0] for p, r in reads.items()
-    ):
-        return False
-    for part, (_, position, messages) in reads.items():
-        where = Place(step.topic, topic, part)
-        if any(message.fanout for message in messages):
-            messages = _Admission(tx, where, messages).admit()
-        if messages:
-            slices.enqueue(tx, where, messages, single=step.single_instance, batch=step.batch)
-        tx.run(
-            f"UPDATE cursors SET pos = :pos WHERE {_HERE} AND part = :part",
-            grp=step.topic,
-            topic=topic,
-            part=part,
-            pos=position,
-        )
-    return True
+    same_topic = f"(SELECT identity FROM subscriptions WHERE {_HERE}) = :identity"
+    here = {"grp": step.topic, "topic": topic}
+    sql = f"SELECT part, pos FROM cursors WHERE {_HERE} AND {same_topic}"
+    current = dict(tx.all(sql, identity=topic_identity, **here))
+    if any(current.get(read.where.part) != read.start for read in reads):
+        return None
+    for read in reads:
+        if (
+            messages := _Admission(tx, read.where, read.messages).admit()
+            if read.has_fanouts
+            else read.messages
+        ):
+            slices.enqueue(tx, read.where, step, messages, read.packed)
+    tx.many(
+        f"UPDATE cursors SET pos = :pos WHERE {_HERE} AND part = :part",
+        [{**here, "part": read.where.part, "pos": read.end} for read in reads],
+    )
+    return tx.has_work
 
 
 def check(message: Message, row: Source | None, topic: str, own_topic: bool) -> str | None:

@@ -71,6 +71,7 @@ def start(tx: Tx, fanout: FanOut, *, cancelled: bool = False, root: bool = False
         "outbox": fanout.outbox,
     }
     tx.insert("fanouts", row)
+    tx.has_filled_outbox |= bool(row["unsent"])
     if fanout.parent:
         tx.run("UPDATE fanouts SET children = children + 1 WHERE id = :id", id=fanout.parent)
     files.hold(tx, fanout.call_files, fanout.id)

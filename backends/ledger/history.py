@@ -77,7 +77,8 @@ def prune(tx: Tx, before: float) -> bool:
         ("notes", "run, id", f"written < :before AND {gone('f.run = x.run')}"),
     ):
         some = f"SELECT {key} FROM {table} x WHERE {condition} LIMIT :step"
-        counts.append(tx.run(f"DELETE FROM {table} WHERE ({key}) IN ({some})", before=before, step=STEP))
+        delete = f"DELETE FROM {table} WHERE ({key}) IN ({some}) RETURNING 1"
+        counts.append(len(tx.all(delete, before=before, step=STEP)))
     tx.run("DELETE FROM ticks WHERE minute < :minute", minute=int(tx.now // 60) - 24 * 60)
     tx.run("DELETE FROM workers WHERE renewed < :now - 8 * 86400")
     for drop in tx.all("SELECT seq, grp, topic, part, upto FROM drops"):

@@ -30,6 +30,10 @@ class Sending:
     partitions: int
     """How many the topic had when the fan-out began, so that it keeps its partitions; 0 if not known yet."""
 
+    @property
+    def is_whole(self) -> bool:
+        return self.sent >= self.fanout.total
+
 
 def take(tx: Tx, sender: str, partitions: Mapping[str, int], only: str | None = None) -> list[Sending]:
     """The oldest fan-outs that may be sent now; with `only`, that one and those before it on its key."""
@@ -74,7 +78,7 @@ def record(tx: Tx, sent: list[Sending]) -> None:
         "UPDATE fanouts SET sent = :sent, spooled = :spooled WHERE id = :id AND sent < :sent",
         [{"id": each.fanout.id, "sent": each.sent, "spooled": each.spooled} for each in sent],
     )
-    if whole := [each.fanout.id for each in sent if each.sent >= each.fanout.total]:
+    if whole := [each.fanout.id for each in sent if each.is_whole]:
         fanouts.mark_sent(tx, whole)
 
 

@@ -21,14 +21,9 @@ def begin(tx: Tx, replay: FanOut) -> None:
     )
 
 
-def is_running(tx: Tx, group: str) -> bool:
-    return bool(tx.value("SELECT 1 FROM slices WHERE state = 'running' AND grp || '' = :grp", grp=group))
-
-
 def renew(tx: Tx, replay: FanOut) -> None:
-    if not tx.run(
-        "UPDATE gates SET staging_until = :now + :lease WHERE fanout = :id", id=replay.id, lease=_LEASE
-    ):
+    sql = "UPDATE gates SET staging_until = :now + :lease WHERE fanout = :id RETURNING 1"
+    if not tx.value(sql, id=replay.id, lease=_LEASE):
         raise TokenbusError("the replay was cancelled or stalled while it was being queued; nothing has run")
 
 
@@ -77,7 +72,7 @@ def stage(tx: Tx, replay: FanOut, step: Step, place: Place, messages: list[Messa
     messages, needed = vet(tx, place.topic, messages)
     files.hold(tx, needed, replay.id)
     if messages:
-        slices.enqueue(tx, place, messages, single=step.single_instance, batch=step.batch)
+        slices.enqueue(tx, place, step, messages)
     return len(messages)
 
 
@@ -91,7 +86,9 @@ def activate(tx: Tx, replay: FanOut, total: int) -> None:
 
 def abandon(tx: Tx, replay_id: str) -> None:
     """Undo a replay that was not queued whole."""
-    if tx.run("DELETE FROM gates WHERE fanout = :id AND staging_until IS NOT NULL", id=replay_id):
+    if tx.value(
+        "DELETE FROM gates WHERE fanout = :id AND staging_until IS NOT NULL RETURNING 1", id=replay_id
+    ):
         slices.remove(tx, tx.all("SELECT * FROM slices WHERE replay <> '' AND replay = :id", id=replay_id))
         files.release(tx, replay_id)
         tx.run("DELETE FROM fanouts WHERE id = :id", id=replay_id)

@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -19,8 +20,9 @@ from tokenbus.backends.ledger import fanouts, files
 from tokenbus.backends.ledger.connection import Tx
 from tokenbus.backends.packing import compress, pack, unpack
 from tokenbus.contracts.messages import Message
+from tokenbus.contracts.profile import Step
 
-SIZE = 1000
+_SIZE, _BATCHED = 1000, 10_000
 _BYTES = 2 * 1024 * 1024
 _BUSY_KEY = 200
 """A key with this many messages in one read gets its own queue."""
@@ -76,24 +78,37 @@ class Place(NamedTuple):
         return self.replay_run or message.run_id(self.topic, self.part)
 
 
+class Packed(NamedTuple):
+    """A slice's body, and what its row says of it."""
+
+    body: bytes
+    extent: dict[str, Any]
+
+
 class Piece(NamedTuple):
     queue: bytes
     messages: list[Message]
     sharing: Sharing = Sharing.ONE_KEY
+    packed: list[Packed] | None = None
 
 
 def decode(body: bytes) -> list[Message]:
     return _decode(unpack(body))
 
 
-def _cut(messages: list[Message], size: int) -> Iterator[tuple[list[Message], bytes]]:
+def cut(place: Place, messages: list[Message], batch: int | None = None) -> list[Packed]:
+    """Into slices, which hold whole batches where they can."""
+    return list(_cut(place, messages, max(1, _BATCHED // batch) * batch if batch else _SIZE))
+
+
+def _cut(place: Place, messages: list[Message], size: int) -> Iterator[Packed]:
     for start in range(0, len(messages), size):
         part = messages[start : start + size]
         body = msgpack.encode(part)
         if len(body) > _BYTES and len(part) > 1:
-            yield from _cut(part, (len(part) + 1) // 2)
+            yield from _cut(place, part, (len(part) + 1) // 2)
         else:
-            yield part, compress(body)
+            yield Packed(compress(body), _extent(place, part))
 
 
 def _extent(place: Place, messages: list[Message]) -> dict[str, Any]:
@@ -103,7 +118,7 @@ def _extent(place: Place, messages: list[Message]) -> dict[str, Any]:
     return {"run": run, "low": first, "pos": first, "high": messages[-1].offset, "size": len(messages)}
 
 
-def put(tx: Tx, place: Place, pieces: Sequence[Piece], size: int = SIZE) -> int:
+def put(tx: Tx, place: Place, pieces: Sequence[Piece], batch: int | None = None) -> int:
     """Append each piece to its queue. Gives the id of the first new slice."""
     first = number = int(tx.value("SELECT coalesce(max(id), 0) + 1 FROM slices"))
     headed = _existing(tx, place.grp, [piece.queue for piece in pieces])
@@ -115,23 +130,17 @@ def put(tx: Tx, place: Place, pieces: Sequence[Piece], size: int = SIZE) -> int:
         "due": tx.now,
     }
     rows, bodies = [], []
-    for queue, messages, sharing in pieces:
-        for part, body in _cut(messages, size):
+    for queue, messages, sharing, packed in pieces:
+        for body, extent in packed or cut(place, messages, batch):
             state = "behind" if queue in headed else "ready"
             rows.append(
-                {
-                    "id": number,
-                    "queue": queue,
-                    "sharing": int(sharing),
-                    "state": state,
-                    **common,
-                    **_extent(place, part),
-                }
+                {"id": number, "queue": queue, "sharing": int(sharing), "state": state, **common, **extent}
             )
             bodies.append({"id": number, "body": body})
             headed.add(queue)
             number += 1
     tx.insert("slices", *rows)
+    tx.has_work |= any(row["state"] == "ready" for row in rows)
     tx.insert("bodies", *bodies)
     return first
 
@@ -141,7 +150,9 @@ def _existing(tx: Tx, group: str, queues: list[bytes]) -> set[bytes]:
     return {row.queue for row in tx.among(sql, queues, grp=group)}
 
 
-def keys_apart(tx: Tx, place: Place, messages: list[Message], *, busy: bool) -> set[bytes | None]:
+def keys_apart(
+    tx: Tx, place: Place, messages: Callable[[], list[Message]], *, busy: bool
+) -> set[bytes | None]:
     """The keys that have a queue of their own, and with `busy` those that deserve one."""
     any_queue = tx.value(
         "SELECT 1 FROM slices WHERE grp = :grp AND queue >= :first AND queue < :past LIMIT 1",
@@ -149,9 +160,9 @@ def keys_apart(tx: Tx, place: Place, messages: list[Message], *, busy: bool) -> 
         first=place.queue(b"k"),
         past=place.queue(b"l"),
     )
-    if not any_queue and not (busy and len(messages) >= _BUSY_KEY):
+    if not any_queue and not (busy and len(messages()) >= _BUSY_KEY):
         return set()
-    counts = Counter([message.key for message in messages])
+    counts = Counter([message.key for message in messages()])
     apart: set[bytes | None] = {key for key, count in counts.items() if busy and count >= _BUSY_KEY}
     if any_queue:
         queues = {place.queue(b"k", key): key for key in counts if key is not None}
@@ -172,19 +183,20 @@ def _sort(
     return [Piece(place.own_queue(group[0]), group) for group in groups.values()], rest
 
 
-def enqueue(tx: Tx, place: Place, messages: list[Message], *, single: bool, batch: int | None) -> None:
-    """Add messages that are newer than all that are queued."""
-    size = max(1, 10_000 // batch) * batch if batch else SIZE
-    if single:
-        pieces = [Piece(place.single_queue, messages, Sharing.SINGLE_INSTANCE)]
+def enqueue(
+    tx: Tx, place: Place, step: Step, messages: list[Message], packed: list[Packed] | None = None
+) -> None:
+    """Add messages that are newer than all that are queued. They may have been `cut` before the lock."""
+    if step.single_instance:
+        pieces = [Piece(place.single_queue, messages, Sharing.SINGLE_INSTANCE, packed)]
+    elif (apart := keys_apart(tx, place, lambda: messages, busy=not step.batch)) and not _existing(
+        tx, place.grp, [place.shared_queue]
+    ):
+        pieces, rest = _sort(place, messages, lambda message: message.key in apart)
+        pieces.append(Piece(place.shared_queue, rest, Sharing.PARTITION))
     else:
-        pieces = []
-        if not _existing(tx, place.grp, [place.shared_queue]) and (
-            apart := keys_apart(tx, place, messages, busy=not batch)
-        ):
-            pieces, messages = _sort(place, messages, lambda message: message.key in apart)
-        pieces.append(Piece(place.shared_queue, messages, Sharing.PARTITION))
-    put(tx, place, pieces, size)
+        pieces = [Piece(place.shared_queue, messages, Sharing.PARTITION, packed)]
+    put(tx, place, pieces, step.batch)
 
 
 class Slice:
@@ -192,11 +204,19 @@ class Slice:
 
     def __init__(self, tx: Tx, row: Any, messages: list[Message] | None = None) -> None:
         self.tx, self.row, self.place = tx, row, Place.of(row)
-        if messages is None:
-            messages = decode(tx.value("SELECT body FROM bodies WHERE id = :id", id=row.id))
-        self.messages = messages[bisect_left(messages, row.low, key=_OFFSET) :]
+        self._all = messages or tx.value("SELECT body FROM bodies WHERE id = :id", id=row.id)
         self.job = {name: getattr(row, name) for name in NO_JOB}
         """What is known of the first message's job. It moves with that message."""
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        """Unpacked when first needed, which for a claim is often after the ledger's lock."""
+        messages = self._all if isinstance(self._all, list) else decode(self._all)
+        return messages[bisect_left(messages, self.row.low, key=_OFFSET) :]
+
+    @property
+    def is_empty(self) -> bool:
+        return "messages" in self.__dict__ and not self.messages
 
     def _count(self, messages: list[Message], outcome: str) -> None:
         replay = self.place.replay
@@ -252,15 +272,12 @@ class Slice:
 
     def save(self, **changes: Any) -> None:
         """Store the position and these changes. An empty slice makes way for the next of its queue."""
-        if self.messages:
+        if self.is_empty:
+            return remove(self.tx, [self.row])
+        if "messages" in self.__dict__:
             first = self.messages[0].offset
-            self.tx.update(
-                "slices",
-                self.row.id,
-                **{"low": first, "pos": first, "size": len(self.messages), **self.job, **changes},
-            )
-        else:
-            remove(self.tx, [self.row])
+            changes = {"low": first, "pos": first, "size": len(self.messages), **changes}
+        return self.tx.update("slices", self.row.id, **self.job | changes)
 
     def release(self, **changes: Any) -> None:
         """Back to the end of the line for a runner."""

@@ -2,11 +2,13 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections import namedtuple
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import Column, Connection, Engine, LargeBinary, MetaData, String, Table
+from sqlalchemy import Column, Connection, Engine, LargeBinary, MetaData, PoolProxiedConnection, String, Table
 from sqlalchemy.exc import DBAPIError
 
 from tokenbus.contracts.errors import OutageError
@@ -24,6 +26,12 @@ Receipt = tuple[str, bytes | None]
 def in_parts(values: Sequence[Any]) -> Iterator[Sequence[Any]]:
     """Few enough for one statement's parameters."""
     return (values[start : start + 5000] for start in range(0, len(values), 5000))
+
+
+@lru_cache(maxsize=512)
+def row_maker(names: tuple[str, ...]) -> Any:
+    row: Any = namedtuple("row", names, rename=True)  # type: ignore[misc]
+    return row._make
 
 
 class Server(ABC):
@@ -81,11 +89,13 @@ class LedgerDatabase(Server):
         """Begin a durable transaction, the only one to change the ledger's structure. Gives the time."""
 
     @abstractmethod
-    def native(self, sql: str, values: dict[str, Any]) -> tuple[str, Any]:
-        """A statement with `:name` and `IN :name`, and its values, as the driver takes them."""
+    def execute(self, connection: PoolProxiedConnection, sql: str, values: dict[str, Any]) -> list[Any]:
+        """Run a statement with `:name` and `IN :name`. Its rows are named tuples."""
 
-    def column_names(self, cursor: Any) -> tuple[str, ...]:
-        return tuple([column[0] for column in cursor.description])
+    @abstractmethod
+    def execute_many(
+        self, connection: PoolProxiedConnection, sql: str, rows: Sequence[dict[str, Any]]
+    ) -> None: ...
 
     def prepare(self, connection: Connection) -> None:
         """Make room for the tables, inside the lock."""

@@ -2,13 +2,14 @@
 
 import select
 import zlib
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, text
+from sqlalchemy import URL, Connection, Engine, PoolProxiedConnection, create_engine, event, text
 from sqlalchemy.exc import DisconnectionError, IntegrityError
 
-from tokenbus.backends.sql.database import PARAMETER, Database, LedgerDatabase, Receipt
+from tokenbus.backends.sql.database import PARAMETER, Database, LedgerDatabase, Receipt, row_maker
 from tokenbus.contracts.errors import require
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 else:
     psycopg = require("psycopg", "postgres")
 
+_ANY_FORMAT = psycopg.adapt.PyFormat.AUTO
 _PATIENCE = {
     "connect_timeout": 5,
     "keepalives_idle": 10,
@@ -61,11 +63,6 @@ def _checked(result: "psycopg.pq.abc.PGresult") -> "psycopg.pq.abc.PGresult":
     raise error if error.sqlstate else psycopg.OperationalError(str(error))
 
 
-@lru_cache(maxsize=512)
-def _with_placeholders(sql: str) -> str:
-    return PARAMETER.sub(lambda m: f" = ANY(%({m[2]})s)" if m[1] else f"%({m[2]})s", sql.replace("%", "%%"))
-
-
 class Target(Database):
     def __init__(self, url: URL, what: str, session: str) -> None:
         self.what = what
@@ -102,16 +99,45 @@ class Target(Database):
             connection.execute(end, {"session": session})
 
 
+@lru_cache(maxsize=512)
+def _numbered(sql: str) -> tuple[bytes, list[str]]:
+    """The statement with $1, $2 and so on, and the names that those stand for."""
+    names = list(dict.fromkeys(name for _, name in PARAMETER.findall(sql)))
+    numbered = PARAMETER.sub(lambda m: (" = ANY(${})" if m[1] else "${}").format(names.index(m[2]) + 1), sql)
+    return numbered.encode(), names
+
+
+class _Session:
+    """Prepared statements on one connection, without a cursor, which would double their cost."""
+
+    def __init__(self, driver: Any) -> None:
+        self._pq, self._adapter = driver.pgconn, psycopg.adapt.Transformer(driver)
+        self._prepared: dict[tuple[str, Any], bytes] = {}
+
+    def execute(self, sql: str, values: dict[str, Any]) -> list[Any]:
+        (numbered, names), adapter = _numbered(sql), self._adapter
+        dumped = adapter.dump_sequence([values[name] for name in names], [_ANY_FORMAT] * len(names))
+        if not (name := self._prepared.get((sql, adapter.types))):
+            name = b"ledger%d" % len(self._prepared)
+            _checked(self._pq.prepare(name, numbered, adapter.types))
+            self._prepared[sql, adapter.types] = name
+        result = _checked(self._pq.exec_prepared(name, dumped, adapter.formats, psycopg.pq.Format.BINARY))
+        if not result.ntuples:
+            return []
+        adapter.set_pgresult(result)
+        columns = tuple([(result.fname(number) or b"").decode() for number in range(result.nfields)])
+        return adapter.load_rows(0, result.ntuples, row_maker(columns))
+
+
 class LedgerHome(LedgerDatabase):
     """Each namespace has a schema of its own, so projects can share a database."""
 
-    clock = "CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
+    clock = "date_part('epoch', statement_timestamp())"
 
     def __init__(self, url: URL, namespace: str) -> None:
         self._name = f"tokenbus_{namespace}" if namespace else "tokenbus"
-        self._lock = (
-            f"BEGIN; SELECT {self.clock} FROM pg_advisory_xact_lock({zlib.crc32(self._name.encode())})"
-        )
+        locked = f"pg_advisory_xact_lock({zlib.crc32(self._name.encode())})"
+        self._lock = f"BEGIN; SELECT date_part('epoch', clock_timestamp()) FROM {locked}"
         self._quick: Connection | None = None
         self.engine = _engine(
             url, "tokenbus", isolation_level="AUTOCOMMIT", pool_reset_on_return=None, max_overflow=-1
@@ -124,7 +150,8 @@ class LedgerHome(LedgerDatabase):
         driver.execute(
             f'SET search_path = "{self._name}"; SET idle_in_transaction_session_timeout = 5000;'
             "SET default_transaction_isolation = 'read committed'; SET enable_seqscan = off; SET jit = off;"
-            "SET enable_bitmapscan = off; SELECT set_config('synchronous_commit', 'on', false)"
+            "SET enable_bitmapscan = off; SET plan_cache_mode = force_generic_plan;"
+            "SELECT set_config('synchronous_commit', 'on', false)"
             " WHERE current_setting('synchronous_commit') = 'off'"
         )
         driver.commit()
@@ -135,12 +162,16 @@ class LedgerHome(LedgerDatabase):
     def lock(self, connection: Connection) -> float:
         return float(_checked(_driver(connection).pgconn.exec_(self._lock.encode())).get_value(0, 0) or 0)
 
-    def native(self, sql: str, values: dict[str, Any]) -> tuple[str, Any]:
-        return _with_placeholders(sql), values
+    def execute(self, connection: PoolProxiedConnection, sql: str, values: dict[str, Any]) -> list[Any]:
+        if not (session := connection.info.get(_Session)):
+            session = connection.info[_Session] = _Session(connection.driver_connection)
+        rows: list[Any] = session.execute(sql, values)
+        return rows
 
-    def column_names(self, cursor: Any) -> tuple[str, ...]:
-        result = cursor.pgresult  # its description would work out each column's type
-        return tuple([result.fname(number).decode() for number in range(result.nfields)])
+    def execute_many(
+        self, connection: PoolProxiedConnection, sql: str, rows: Sequence[dict[str, Any]]
+    ) -> None:
+        connection.cursor().executemany(PARAMETER.sub(r"%(\2)s", sql), rows)
 
     def prepare(self, connection: Connection) -> None:
         if not connection.scalar(

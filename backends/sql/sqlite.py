@@ -3,14 +3,15 @@
 import re
 import sqlite3
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
-from sqlalchemy import URL, Connection, create_engine, event
+from sqlalchemy import URL, Connection, PoolProxiedConnection, create_engine, event
 
 from tokenbus.backends import sqlite_file
-from tokenbus.backends.sql.database import PARAMETER, Database, LedgerDatabase
+from tokenbus.backends.sql.database import PARAMETER, Database, LedgerDatabase, row_maker
 
 _FOR_EVER = 2_000_000  # seconds; SQLite counts its wait in 32-bit milliseconds
 
@@ -52,19 +53,38 @@ class Target(Database):
         """SQLite has no sessions: its locks end with the process, which the takeover kills."""
 
 
+def _spread(sql: str, values: dict[str, Any]) -> tuple[str, Any]:
+    """A list becomes a parameter for each of its items."""
+    if " IN :" not in sql:
+        return sql, values
+    flat: list[Any] = []
+
+    def marks(match: re.Match[str]) -> str:
+        items = values[match[2]] if match[1] else [values[match[2]]]
+        flat.extend(items)
+        return f" IN ({','.join('?' * len(items))})" if match[1] else "?"
+
+    return PARAMETER.sub(marks, sql), flat
+
+
 class LedgerHome(LedgerDatabase):
-    clock = "((julianday('now') - 2440587.5) * 86400.0)"
+    clock = "clock()"
 
     def __init__(self, url: URL, namespace: str) -> None:
         self._path = Path(str(url.database))
         self._quick: sqlite3.Connection | None = None
         self.engine = create_engine(
             url.set(drivername="sqlite"),
-            creator=lambda: sqlite_file.connect(self._path, durable=True),
+            creator=self._connect,
             isolation_level="AUTOCOMMIT",
             pool_reset_on_return=None,
             max_overflow=-1,
         )
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite_file.connect(self._path, durable=True)
+        connection.create_function("clock", 0, time.time, deterministic=True)  # once for each statement
+        return connection
 
     def is_outage(self, error: BaseException) -> bool:
         return sqlite_file.is_outage(error)
@@ -75,17 +95,17 @@ class LedgerHome(LedgerDatabase):
         sqlite_file.execute(driver, "BEGIN IMMEDIATE")
         return time.time()
 
-    def native(self, sql: str, values: dict[str, Any]) -> tuple[str, Any]:
-        if " IN :" not in sql:
-            return sql, values
-        flat: list[Any] = []
+    def execute(self, connection: PoolProxiedConnection, sql: str, values: dict[str, Any]) -> list[Any]:
+        cursor = connection.cursor()
+        cursor.execute(*_spread(sql, values))
+        if not (rows := cursor.fetchall()):
+            return []
+        return list(map(row_maker(tuple([column[0] for column in cursor.description])), rows))
 
-        def marks(match: re.Match[str]) -> str:
-            items = values[match[2]] if match[1] else [values[match[2]]]
-            flat.extend(items)
-            return f" IN ({','.join('?' * len(items))})" if match[1] else "?"
-
-        return PARAMETER.sub(marks, sql), flat
+    def execute_many(
+        self, connection: PoolProxiedConnection, sql: str, rows: Sequence[dict[str, Any]]
+    ) -> None:
+        connection.cursor().executemany(sql, rows)
 
     def advance(self, epoch: int, position: int) -> int | None:
         try:
