@@ -1,18 +1,23 @@
 """The payload store: files that never change, in a folder or in S3."""
 
 import errno
+import io
 import os
 import re
 import secrets
+import sys
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import DataError, OutageError, UsageError
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 _NAME = re.compile(r"[0-9a-f]{32}\.(payload|tokens)")
 
@@ -73,6 +78,20 @@ class PayloadStore(ABC):
         self.delete(name)
 
 
+class _WrittenEarly(io.FileIO):
+    """The disk works while the file grows, which leaves little for the fsync at its end."""
+
+    _handed_over = 0
+
+    def write(self, data: "ReadableBuffer") -> int:
+        count = super().write(data)
+        if sys.platform == "linux" and (waiting := self.tell() - self._handed_over) >= 16 << 20:
+            # It starts to write pages that are dirty, and keeps those in the cache.
+            os.posix_fadvise(self.fileno(), self._handed_over, waiting, os.POSIX_FADV_DONTNEED)
+            self._handed_over += waiting
+        return count
+
+
 class Folder(PayloadStore):
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -85,7 +104,7 @@ class Folder(PayloadStore):
         path = self._path / checked(name)
         try:
             self._path.mkdir(parents=True, exist_ok=True)
-            file = path.open("xb")
+            file = io.BufferedWriter(_WrittenEarly(path, "x"))
         except OSError as error:
             raise self._away(error) from None
         try:

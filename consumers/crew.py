@@ -9,7 +9,7 @@ from typing import Any
 from tokenbus.backends.ledger import Tx, claims, outcomes
 from tokenbus.backends.ledger.outcomes import Failed
 from tokenbus.backends.stores import Stores
-from tokenbus.consumers import chores
+from tokenbus.consumers import chores, launch
 from tokenbus.consumers.child import Blame, Child
 from tokenbus.consumers.outages import Outages
 from tokenbus.consumers.slot import clock
@@ -61,7 +61,9 @@ class Crew:
             raise UsageError("\n".join(dict.fromkeys(errors)))
 
     def hire(self, *, everyone: bool) -> None:
-        while len(self.children) < (self._size if everyone else 1) and not self._stopping:
+        """Or else those that cost nothing to start, and at least one."""
+        count = self._size if everyone else min(self._size, launch.spares() or 1)
+        while len(self.children) < count and not self._stopping:
             self._start()
 
     @property

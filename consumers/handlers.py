@@ -82,10 +82,7 @@ class Handlers:
         def call(job: Any) -> None:
             result = function(job)
             if result is not None and inspect.isawaitable(result):  # also from behind a decorator
-                if self._loop is None:
-                    import uvloop
-
-                    self._loop = uvloop.new_event_loop()
+                self._loop = self._loop or asyncio.new_event_loop()  # uvloop takes longer to enter
                 self._loop.run_until_complete(result)
 
         return call

@@ -49,6 +49,10 @@ class Launched(NamedTuple):
 _spares: list[Launched] = []
 
 
+def spares() -> int:
+    return len(_spares)
+
+
 def take() -> Launched:
     if _spares:
         return _spares.pop(0)

@@ -26,6 +26,7 @@ _WIDE |= {"utf-32-le": rb"[^\0]\0\0\0", "utf-32-be": rb"\0\0\0[^\0]"}
 # Any bytes are valid in these, so UTF-8 would arrive as "MÃ¼ller", and nothing would fail.
 _WESTERN = ("cp1250", "cp1252", "iso8859-1", "iso8859-15")
 _GARBLED = re.compile(rb"\xc3[\x9f\xa1-\xba\xbc]|\xe2\x80|\xe2\x82\xac")
+_LONE_CR = re.compile(r"\r(?!\n)")
 HEAD = 64 * 1024
 """How much of a file's start `text_start` wants to see."""
 
@@ -138,8 +139,7 @@ def _is_utf8(head: bytes) -> bool:
 
 def count_line_breaks(text: str) -> int:
     """Count LF, CRLF and lone CR."""
-    count = text.count("\n")
-    return count + text.count("\r") - text.count("\r\n") if "\r" in text else count
+    return text.count("\n") + (len(_LONE_CR.findall(text)) if "\r" in text else 0)
 
 
 class Decoder:

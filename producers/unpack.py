@@ -8,7 +8,9 @@ import re
 import zipfile
 import zlib
 from collections.abc import Generator, Iterator
-from typing import IO, TYPE_CHECKING, BinaryIO
+from typing import IO, TYPE_CHECKING, Any, BinaryIO
+
+from zlib_ng import zlib_ng
 
 from tokenbus.contracts.errors import DataError
 
@@ -23,6 +25,7 @@ _MAGIC = re.compile(
     rb"|(?P<xz>\xfd7zXZ\x00)"
 )
 _BLOCK = 256 * 1024
+_DAMAGED: Any = (zlib.error, zlib_ng.error, lzma.LZMAError, zipfile.BadZipFile, UnicodeDecodeError)
 _ALWAYS_ALLOWED = 10**9
 _RATIO = 200
 _XZ_MEMORY = 512 * 1024 * 1024  # "xz -9" needs 65 MiB
@@ -72,7 +75,7 @@ def _checked(blocks: Iterator[bytes], kind: str, limit: int) -> Generator[bytes,
                 yield block
     except EOFError:
         raise DataError(f"the {kind} archive is cut short; was it copied or downloaded in full?") from None
-    except (zlib.error, lzma.LZMAError, zipfile.BadZipFile, UnicodeDecodeError) as error:
+    except _DAMAGED as error:
         raise DataError(f"the {kind} archive is damaged: {error}") from None
 
 
@@ -86,7 +89,7 @@ class _Gzip:
     """zlib's decompressor, with the interface that those of bz2 and lzma share."""
 
     def __init__(self) -> None:
-        self._zlib = zlib.decompressobj(zlib.MAX_WBITS | 16)
+        self._zlib = zlib_ng.decompressobj(zlib.MAX_WBITS | 16)  # twice as fast as zlib
         self.needs_input, self.eof, self.unused_data = True, False, b""
 
     def decompress(self, data: bytes, max_length: int) -> bytes:

@@ -1,7 +1,6 @@
 """The bus on Kafka, through aiokafka."""
 
 import asyncio
-import time
 from bisect import bisect_left
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager
@@ -12,7 +11,7 @@ from aiokafka import AIOKafkaClient, AIOKafkaConsumer, AIOKafkaProducer, TopicPa
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
 
 from tokenbus.backends.bus.interface import Bounds, Bus, Fetched, OutOfRangeError, Reader, TopicInfo
-from tokenbus.backends.bus.kafka_batches import whole_batches
+from tokenbus.backends.bus.kafka_batches import filled_batches, whole_batches
 from tokenbus.backends.bus.kafka_client import DEADLINE, TopicRequest, client_options, reaching
 from tokenbus.backends.bus.kafka_internals import repair, set_fetch_wait, stop
 from tokenbus.contracts.config import Config
@@ -137,22 +136,14 @@ class KafkaBus(Bus):
     async def _append(producer: Any, topic: str, partition: int, records: Iterable[Outgoing]) -> None:
         """A batch leaves only when the one before it is stored, so a failure leaves no hole."""
         delivery = None
-
-        async def hand_over(batch: Any) -> Any:
+        for batch in filled_batches(producer, records):
             if delivery is not None:
                 await delivery
-            return await producer.send_batch(batch, topic, partition=partition)
-
-        now = int(time.time() * 1000)
-        batch = producer.create_batch()
-        for key, value, headers in records:
-            if batch.append(timestamp=now, key=key, value=value, headers=headers) is None:
-                delivery = await hand_over(batch)
-                await asyncio.sleep(0.001)  # lets it leave, so the broker works while the next is built
-                batch = producer.create_batch()
-                batch.append(timestamp=now, key=key, value=value, headers=headers)
-        if batch.record_count():
-            await (await hand_over(batch))
+            delivery = await producer.send_batch(batch, topic, partition=partition)
+            for _ in range(8):  # lets it leave, so the broker works while the next is built
+                await asyncio.sleep(0)
+        if delivery is not None:
+            await delivery
 
     async def reader(self, topic: str, positions: Mapping[int, int], group: str | None = None) -> Reader:
         consumer = AIOKafkaConsumer(

@@ -1,11 +1,29 @@
-"""Fetching whole record batches. aiokafka spends ten times longer wrapping a record than decoding it."""
+"""Whole record batches, through aiokafka's private parts. Its wrappers cost more than a record's coding."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from aiokafka.consumer import fetcher
 
-from tokenbus.contracts.messages import Record
+from tokenbus.contracts.messages import Outgoing, Record
+
+
+def filled_batches(producer: Any, records: Iterable[Outgoing]) -> Iterator[Any]:
+    """For the producer's `send_batch`. A batch takes its first record whatever its size."""
+    now, batch, count = int(time.time() * 1000), producer.create_batch(), 0
+    append = batch._builder.append
+    for key, value, headers in records:
+        if append(count, now, key, value, headers) is None:
+            batch._relative_offset = count
+            yield batch
+            batch, count = producer.create_batch(), 0
+            append = batch._builder.append
+            append(0, now, key, value, headers)
+        count += 1
+    if count:
+        batch._relative_offset = count
+        yield batch
 
 
 def whole_batches(value: bytes) -> bytes:

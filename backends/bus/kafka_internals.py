@@ -1,4 +1,4 @@
-"""Everything that reaches into aiokafka's private parts, which is why its version is bounded so closely."""
+"""Repairs to aiokafka's clients. They reach into its private parts, so its version is bounded closely."""
 
 import asyncio
 import random
