@@ -11,7 +11,7 @@ from tokenbus.consumers.mongo_import import scan, values
 from tokenbus.consumers.mongo_import.columns import EXTRA, KEY_TYPE, Column, Layout
 from tokenbus.consumers.mongo_import.extjson import key_text, to_json
 from tokenbus.consumers.mongo_import.scan import Batch, Cells
-from tokenbus.consumers.mongo_import.spans import Array, Spans
+from tokenbus.consumers.mongo_import.spans import Array, Spans, is_rising
 from tokenbus.consumers.mongo_import.targets.base import Piece, Rows, Target
 from tokenbus.consumers.mongo_import.values import ACCEPTS, NATURAL, Vector, family, take, to_list
 from tokenbus.contracts.errors import DataError
@@ -114,8 +114,10 @@ def _groups(code: int, cells: Cells, target: type[Target]) -> list[Group]:
     raw = cells.values
     if code == scan.STRING:
         text = raw.trim(4, 1)
-        group, joined = Group("string", cells, "text", text), text.joined(1)
-        if _is_text(joined, True) and (target.holds_nul or joined.count(0) == len(text)):
+        group = Group("string", cells, "text", text)
+        if text.is_plain() or (
+            _is_text(joined := text.joined(1), True) and (target.holds_nul or joined.count(0) == len(text))
+        ):
             return [group]
         return _split(group, np.array([not _is_text(value, target.holds_nul) for value in text.tolist()]))
     if code == scan.INT32:
@@ -218,7 +220,8 @@ class Encoder:
             columns.append(groups)
             if not (cells := _find(batch, self.layout.path(column))):
                 continue
-            if np.bincount(cells.rows).max() > 1:  # BSON lets a document repeat a name
+            # BSON lets a document repeat a name.
+            if not is_rising(cells.rows) and np.bincount(cells.rows).max() > 1:
                 first = np.unique(cells.rows, return_index=True)[1]
                 late.append((column.label.encode(), cells[np.setdiff1d(np.arange(len(cells)), first)]))
                 cells = cells[first]

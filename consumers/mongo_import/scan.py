@@ -54,7 +54,8 @@ class Cells:
 
     def by_code(self) -> "Iterator[tuple[int, Cells]]":
         """The cells of each type, nulls left out."""
-        codes = np.flatnonzero(np.bincount(self.codes)).tolist()
+        alike = (self.codes == self.codes[:1]).all()
+        codes = (self.codes[:1] if alike else np.flatnonzero(np.bincount(self.codes))).tolist()
         for code in codes:
             if code != NULL:
                 yield code, self if len(codes) == 1 else self[np.flatnonzero(self.codes == code)]
@@ -66,13 +67,25 @@ class Batch:
     def __init__(self, raw: bytes) -> None:
         self._raw = raw + bytes(8)  # so that a word can be read at any position
         self._data = np.frombuffer(self._raw, np.uint8)
-        begin, at, end = [], 0, len(raw)
-        while at < end:
-            begin.append(at)
-            at += _int32(raw, at)[0]
-        start = np.array(begin, np.int64)
-        self.documents = Spans(self._data, start, np.diff(start, append=end))
+        start = self._starts(len(raw))
+        self.documents = Spans(self._data, start, np.diff(start, append=len(raw)))
         self.fields = self.scan(np.arange(len(start)), start)
+
+    def _starts(self, end: int) -> Array:
+        """Most documents begin with an ObjectId `_id`. If the lengths before those add up, they all do."""
+        at = np.flatnonzero(self._data[4:end] == OBJECT_ID)
+        at = at[self._begins(at + 5, b"_id\0")]
+        if (
+            len(at)
+            and at[0] == 0
+            and np.array_equal(at + window(self._data, "<i4")[at], np.append(at[1:], end))
+        ):
+            return at
+        begin, position = [], 0
+        while position < end:
+            begin.append(position)
+            position += _int32(self._raw, position)[0]
+        return np.array(begin, np.int64)
 
     def __len__(self) -> int:
         return len(self.documents)
@@ -95,9 +108,7 @@ class Batch:
                 rows, at = rows[more], at[more]
                 continue
             names, value = self._names(at + 1, numbers)
-            size = _FIXED[codes] + _PREFIXED[codes] * window(self._data, "<i4")[value]
-            for index in np.flatnonzero(codes == REGEX).tolist():
-                size[index] = self._size(REGEX, int(value[index]))
+            size = self._sizes(codes, value)
             cells = Cells(rows, codes, Spans(self._data, value, size))
             if isinstance(names, int):
                 found[names].append(cells)
@@ -114,13 +125,22 @@ class Batch:
                 found[int(names[group[0]])].append(cells[group])
         return {name: Cells.join(found[number]) for name, number in numbers.items()}
 
+    def _sizes(self, codes: Array, value: Array) -> Array:
+        code = codes[0] if (codes == codes[0]).all() else codes  # one type spares the look-ups
+        prefixed = _PREFIXED[code]
+        lengths = window(self._data, "<i4")[value] if prefixed.any() else np.zeros_like(value)
+        size: Array = np.multiply(lengths, prefixed, dtype=np.int64) + _FIXED[code]
+        for index in np.flatnonzero(codes == REGEX).tolist():
+            size[index] = self._size(REGEX, int(value[index]))
+        return size
+
     def _names(self, at: Array, numbers: dict[bytes, int]) -> tuple[int | Array, Array]:
         """The number of the name at each position (one int if all agree), and where its value begins."""
         raw = self._raw
         names, value = np.empty(len(at), np.int64), np.empty(len(at), np.int64)
         left = np.arange(len(at))
         while len(left):
-            here = at[left]
+            here = at if len(left) == len(at) else at[left]
             name = raw[here[0] : raw.index(0, here[0])]
             same = self._begins(here, name + b"\0")
             matched = np.count_nonzero(same)

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+EVERY = slice(None)
 
 
 def window(data: Array, dtype: str) -> Array:
@@ -22,7 +24,11 @@ def starts(sizes: Array) -> Array:
     return begin
 
 
-@dataclass(frozen=True, slots=True)
+def is_rising(numbers: Array) -> bool:
+    return bool((numbers[1:] > numbers[:-1]).all())
+
+
+@dataclass(frozen=True)
 class Spans:
     data: Array
     start: Array
@@ -52,23 +58,33 @@ class Spans:
         values: Array = window(self.data, dtype)[self.start + offset if offset else self.start]
         return values
 
-    def copy_to(self, out: Array, at: Array) -> None:
-        if not len(self):
-            return
-        least, most = int(self.size.min()), int(self.size.max())
+    @cached_property
+    def _blocks(self) -> list[tuple[Array | slice, Array | int, Array]]:
+        """All the bytes, in items of a few sizes: of which spans, how far into each, and the items.
+
+        A span of n to 2n bytes is its first n and its last n.
+        """
+        least, most = (int(self.size.min()), int(self.size.max())) if len(self) else (0, 0)
         if least == most:
-            if least:
-                window(out, f"V{least}")[at] = self.read(f"V{least}")
-            return
-        # A span of n to 2n bytes is its first n and its last n, so few item sizes cover all spans.
-        width = max(least, 1)
+            return [(EVERY, 0, self.read(f"V{least}"))] if least else []
+        blocks: list[tuple[Array | slice, Array | int, Array]] = []
+        width = least or int(self.size[self.size > 0].min())
         while width <= most:
-            which = np.flatnonzero((self.size >= width) & (self.size <= 2 * width))
-            source, target = window(self.data, f"V{width}"), window(out, f"V{width}")
-            begin, to, rest = self.start[which], at[which], self.size[which] - width
-            target[to] = source[begin]
-            target[to + rest] = source[begin + rest]
+            alike = least == width and most <= 2 * width
+            which = EVERY if alike else np.flatnonzero((self.size >= width) & (self.size <= 2 * width))
+            source, begin, rest = window(self.data, f"V{width}"), self.start[which], self.size[which] - width
+            blocks += [(which, 0, source[begin]), (which, rest, source[begin + rest])]
             width = 2 * width + 1
+        return blocks
+
+    def copy_to(self, out: Array, at: Array) -> None:
+        for which, offset, items in self._blocks:
+            to: Array = at[which] + offset
+            window(out, items.dtype.str)[to] = items
+
+    def is_plain(self) -> bool:
+        """Whether all is ASCII, with no NUL."""
+        return all(items.view(np.int8).min(initial=1) > 0 for _, _, items in self._blocks)
 
     def joined(self, gap: int = 0) -> bytes:
         """All spans end to end, each followed by `gap` NUL bytes."""

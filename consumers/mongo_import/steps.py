@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +22,7 @@ from tokenbus.consumers.mongo_import.scan import Batch, slices
 from tokenbus.consumers.mongo_import.source import Query, Source, pack, unpack
 from tokenbus.consumers.mongo_import.summary import unpublished
 from tokenbus.consumers.mongo_import.targets import target_for
-from tokenbus.consumers.mongo_import.targets.base import Table
+from tokenbus.consumers.mongo_import.targets.base import Rows, Table
 from tokenbus.contracts.errors import DataError, UsageError
 from tokenbus.contracts.mongo import MongoImport
 from tokenbus.contracts.variables import PREFIX, called, handed_on, lookup
@@ -161,15 +162,23 @@ async def load(job: "Job") -> None:
         before, stage = source.spent, run.stage(part.stage)
         encoder = Encoder(type(catalog.target), part.layout)
         staged = aside = 0
-        for query in ranges.queries(Query(**unpack(handed.query)), job.token):
-            async with aclosing(source.batches(query, handed.batch_size)) as batches:
-                async for raw in batches:
-                    for batch in map(Batch, slices(raw, planning.BATCH_BYTES)):
-                        rows, misfits = encoder.stage(batch)
-                        catalog.target.write(stage, rows)
-                        catalog.set_aside(run, part.id, job.id, aside, misfits)
-                        staged, aside = staged + rows.size, aside + len(batch) - rows.size
-                        step.count(len(batch))
+
+        def write(rows: Rows, misfits: bytes, first_misfit: int, count: int) -> None:
+            catalog.target.write(stage, rows)
+            catalog.set_aside(run, part.id, job.id, first_misfit, misfits)
+            step.count(count)
+
+        with ThreadPoolExecutor(1) as writer:  # the database works on one batch while the next is encoded
+            writing = writer.submit(lambda: None)
+            for query in ranges.queries(Query(**unpack(handed.query)), job.token):
+                async with aclosing(source.batches(query, handed.batch_size)) as batches:
+                    async for raw in batches:
+                        for batch in map(Batch, slices(raw, planning.BATCH_BYTES)):
+                            rows, misfits = encoder.stage(batch)
+                            writing.result()
+                            writing = writer.submit(write, rows, misfits, aside, len(batch))
+                            staged, aside = staged + rows.size, aside + len(batch) - rows.size
+            writing.result()
         # A collection that was dropped since the plan reads like an empty one.
         if not staged + aside and await source.kind() is None:
             raise DataError(f'the collection "{source.name}" was dropped during the import')

@@ -13,7 +13,7 @@ from psycopg.adapt import PyFormat
 from sqlalchemy.exc import NotSupportedError
 
 from tokenbus.consumers.mongo_import.columns import Column
-from tokenbus.consumers.mongo_import.spans import Array, Spans, starts, window
+from tokenbus.consumers.mongo_import.spans import EVERY, Array, Spans, is_rising, starts, window
 from tokenbus.consumers.mongo_import.targets.base import Found, Reference, Rows, Table, Target
 from tokenbus.consumers.mongo_import.values import FIRST_MS, LAST_MS, Limits, Vector, short_decimals, to_list
 from tokenbus.contracts.errors import DataError, UsageError
@@ -58,7 +58,10 @@ def _wire(type_: ColumnType, vector: Vector) -> Array | Spans:
 def copy_data(rows: Rows) -> Array:
     """The rows in COPY's binary format: a count, then each value behind its length."""
     columns = [
-        [(where, _wire(type_, vector)) for where, vector in pieces]
+        [
+            (EVERY if len(where) == rows.size and is_rising(where) else where, _wire(type_, vector))
+            for where, vector in pieces
+        ]
         for type_, pieces in zip(rows.types, rows.columns, strict=True)
     ]
     sizes = np.full(rows.size, 2 + 4 * len(columns))
