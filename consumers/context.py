@@ -8,8 +8,8 @@ from typing import Any, BinaryIO, TextIO
 from msgspec import json
 from sqlalchemy import Engine
 
-from tokenbus.backends.ledger import fanouts, history
-from tokenbus.backends.ledger.slices import Place, decode
+from tokenbus.backends.ledger import fanouts, history, scopes
+from tokenbus.backends.ledger.slices import Place
 from tokenbus.backends.payloads import disk, scratch
 from tokenbus.backends.sql import Database
 from tokenbus.backends.stores import Stores
@@ -165,9 +165,7 @@ class StepView:
     @cached_property
     def _scope_row(self) -> Any:
         with self._ledger.read() as tx:
-            return tx.one(
-                "SELECT profile, skipped, halt, muted, gaps FROM fanouts WHERE id = :id", id=self.scope
-            )
+            return scopes.state(tx, self.scope)
 
     @property
     def cancelled(self) -> bool:
@@ -193,31 +191,21 @@ class StepView:
 
     def is_open(self, scope: str) -> bool:
         """Whether a scope is unfinished, or a job that may yet start it is."""
+        steps = self.config.steps.values()
+        routes = {
+            step.topic: step.routes[0] for step in steps if step.name == step.owner and step.mongo_import
+        }
+
+        def would_start(group: str, job: str) -> bool:
+            return Origin(job, "").fanout_id(routes[group]) == scope
+
         with self._ledger.read() as tx:
-            if state := tx.value("SELECT state FROM fanouts WHERE id = :id", id=scope):
-                return bool(state != "done")
-            plans = {
-                step.topic: step
-                for step in self.config.steps.values()
-                if step.name == step.owner and step.mongo_import
-            }
-            for row in tx.all(
-                "SELECT * FROM slices WHERE state <> 'behind' AND grp IN :groups", groups=list(plans)
-            ):
-                place, route = Place.of(row), plans[row.grp].routes[0]
-                body = tx.value("SELECT body FROM bodies WHERE id = :id", id=row.id)
-                if not body or any(
-                    Origin(place.job_id(each), "").fanout_id(route) == scope for each in decode(body)
-                ):
-                    return True
-            # Its plan may have ended between the two looks.
-            return bool(tx.value("SELECT 1 FROM fanouts WHERE id = :id AND state <> 'done'", id=scope))
+            return scopes.is_open(tx, scope, list(routes), would_start)
 
     def count(self, documents: int) -> None:
         """Add to the run's progress bar."""
         with self._ledger.write() as tx:
-            sql = "UPDATE fanouts SET documents = documents + :count WHERE id = :id"
-            tx.run(sql, id=self._message.fanout, count=documents)
+            scopes.count_documents(tx, self._message.fanout, documents)
 
     def warn(self, text: str) -> None:
         text = printable(self.config.redact(text))

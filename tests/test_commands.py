@@ -157,6 +157,7 @@ def test_help_has_examples_and_imports_no_engine():
 
 def test_version_schema_and_completion(embedded):
     assert re.fullmatch(r"tokenbus \d+\.\d+\.\d+\n", embedded.command("--version").stdout)
-    assert "retries" in json.loads(embedded.command("schema").stdout)["$defs"]["Profile"]["properties"]
+    settings = json.loads(embedded.command("schema").stdout)["$defs"]["Profile"]["properties"]
+    assert "wait" in settings["retry_delay"]["description"]
     asking = {"_TOKENBUS_COMPLETE": "complete_bash", "COMP_WORDS": "tokenbus re", "COMP_CWORD": "1"}
     assert embedded.command(env=os.environ | asking).stdout.split() == ["retry", "replay"]

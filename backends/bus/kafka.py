@@ -208,9 +208,6 @@ class _Reader(Reader):
                 batches = await self._fetched(places, timeout)
             except errors.OffsetOutOfRangeError as error:
                 raise OutOfRangeError(f"records were deleted while they were being read: {error}") from None
-            except UnicodeDecodeError:
-                what = f'the topic "{places[0].topic}"'
-                raise OutageError(what, "a record has a header whose name is not UTF-8") from None
             found = {}
             for place in places:
                 position = await self._consumer.position(place)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from aiokafka.consumer import fetcher
+from aiokafka.record import default_records
 
 from tokenbus.contracts.messages import Outgoing, Record
 
@@ -38,16 +39,41 @@ class Batch(NamedTuple):
     """The first batch of a fetch may begin before the consumer's position."""
 
 
+class _Fetch(fetcher.MemoryRecords):  # type: ignore[misc]
+    """It keeps its bytes."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self.data = data
+
+    def read_leniently(self, number: int) -> list[Record]:
+        """One batch, in which a header's name is not UTF-8. Such bytes are spelled out, as in "\\xff"."""
+        start = end = 0
+        for _ in range(number + 1):
+            start, end = end, end + 12 + int.from_bytes(self.data[end + 8 : end + 12])
+        batch = iter(default_records._DefaultRecordBatchPy(self.data[start:end]))
+        batch._buffer = _Lenient(batch._buffer)
+        return list(batch)
+
+
+class _Lenient(bytearray):
+    def __getitem__(self, at: Any) -> Any:
+        return _Lenient(super().__getitem__(at)) if isinstance(at, slice) else super().__getitem__(at)
+
+    def decode(self, *_: Any, **__: Any) -> str:
+        return super().decode(errors="backslashreplace")
+
+
 class _Stream:
     """Stands for a fetch's records, and for the current batch among them, so that aiokafka still checks
     each batch and leaves out those of aborted transactions.
     """
 
-    def __init__(self, fetched: Any) -> None:
-        self._fetched, self.has_next = fetched, fetched.has_next
+    def __init__(self, fetched: _Fetch) -> None:
+        self._fetched, self.has_next, self._number = fetched, fetched.has_next, -1
 
     def next_batch(self) -> "_Stream":
-        self._batch = self._fetched.next_batch()
+        self._batch, self._number = self._fetched.next_batch(), self._number + 1
         return self
 
     def __getattr__(self, name: str) -> Any:
@@ -57,7 +83,11 @@ class _Stream:
         return next(self._batch)
 
     def __iter__(self) -> Iterator[Batch]:
-        if records := list(self._batch):
+        try:
+            records = list(self._batch)
+        except UnicodeDecodeError:
+            records = self._fetched.read_leniently(self._number)
+        if records:
             yield Batch(records[-1].offset, records)
 
 
@@ -73,4 +103,4 @@ def _partition_records(place: Any, fetched: Any, *rest: Any) -> Any:
     return records
 
 
-fetcher.PartitionRecords = _partition_records
+fetcher.PartitionRecords, fetcher.MemoryRecords = _partition_records, _Fetch

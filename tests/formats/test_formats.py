@@ -67,6 +67,21 @@ def test_the_imports_of_a_release_go_on(tmp_path, mongo, monkeypatch, release):
     assert not imports.sql(folder, "SELECT name FROM sqlite_master WHERE name LIKE 'tokenbus_stage%'")
 
 
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_migrated_ledger_has_the_tables_of_a_new_one(tmp_path, release):
+    def tables(file):
+        with closing(Ledger(Config(ledger=f"sqlite:///{file}"))) as ledger, ledger.read() as tx:
+            columns = tx.all(
+                "SELECT t.name, c.name, c.type, c.dflt_value, c.pk"
+                " FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"
+            )
+            indexes = tx.all("SELECT name, sql FROM sqlite_master WHERE type = 'index'")
+        return {*columns, *((name, *(sql or "").split()) for name, sql in indexes)}
+
+    unpack(release, tmp_path)
+    assert tables(tmp_path / ".tokenbus/ledger.db") == tables(tmp_path / "new.db")
+
+
 @pytest.mark.parametrize(
     ("file", "change"),
     [

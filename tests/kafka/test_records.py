@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+import pytest
+from aiokafka.record.default_records import _DefaultRecordBatchBuilderPy
 from cloudevents.core.bindings import kafka as binding
 from cloudevents.core.formats.json import JSONFormat
 from cloudevents.core.v1.event import CloudEvent
@@ -46,6 +48,29 @@ def test_whatever_another_client_wrote_is_an_event(on_kafka, stranger):
     assert status.ok
     sent = [repr((each.get("key"), each.get("value", b""), each.get("headers", []))) for each in records]
     assert sorted(on_kafka.notes()) == sorted(sent)
+
+
+@pytest.mark.parametrize("compression", [0, 1])
+def test_a_header_name_that_is_not_utf_8_stops_nothing(on_kafka, stranger, compression):
+    class Raw(str):
+        def encode(self, _):
+            return b"a\xff"
+
+    async def send():
+        async with stranger.producer() as producer:
+            batch = producer.create_batch()
+            batch._builder = _DefaultRecordBatchBuilderPy(2, compression, 0, -1, -1, 0, 10_000)
+            for name in ("plain", Raw()):
+                batch.append(timestamp=None, key=b"k", value=b"x" * 200, headers=[(name, b"1")])
+            await (await producer.send_batch(batch, topic, partition=0))
+
+    stranger.create(topic := on_kafka.prefix + "events")
+    stranger.send(topic, {"key": b"k", "headers": [("before", b"1")]})
+    asyncio.run(send())
+    stranger.send(topic, {"key": b"k", "headers": [("after", b"1")]})
+    on_kafka.write(AUDIT, "def audit(job): note(*job.headers)")
+    on_kafka.command("work", "--drain", timeout=30)
+    assert on_kafka.notes() == ["before", "plain", "a\\xff", "after"]
 
 
 def test_an_aborted_transaction_never_runs_and_an_open_one_waits(on_kafka, stranger):

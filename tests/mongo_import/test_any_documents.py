@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tests.mongo_import.oracle import assert_holds
 from tokenbus.consumers.mongo_import.scan import Batch, slices
+from tokenbus.consumers.mongo_import.spans import Spans
 
 NAMES = [
     "a",
@@ -128,3 +129,25 @@ def test_the_scanner_finds_each_element_where_pymongo_put_it(shapes, random, cou
             found[row][name.decode()] = bytes([code]) + name + b"\0" + value
     assert found == [{name: bson.encode({name: v})[4:-1] for name, v in each.items()} for each in order]
     assert b"".join(slices(raw, 50)) == raw
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(["usual", "other key", "no key", "inner", "look-alike"]), max_size=6))
+def test_the_scanner_is_not_misled_by_what_looks_like_the_start_of_a_document(kinds):
+    usual = {"_id": bson.ObjectId(bytes([7] * 12))}
+    shapes = {
+        "usual": usual,
+        "other key": {"_id": 7},
+        "no key": {},
+        "inner": usual | {"a": usual},
+        "look-alike": usual | {"a": bson.encode(usual)},
+    }
+    documents = [bson.encode(shapes[kind]) for kind in kinds]
+    assert Batch(b"".join(documents)).documents.tolist() == documents
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(st.lists(st.binary(max_size=40) | st.text("ab~\x7f", max_size=70).map(str.encode), max_size=6))
+def test_spans_of_any_sizes_are_copied_and_checked_whole(texts):
+    assert Spans.of(texts).joined(1) == b"".join(text + b"\0" for text in texts)
+    assert Spans.of(texts).is_plain() == all(0 < byte < 128 for byte in b"".join(texts))

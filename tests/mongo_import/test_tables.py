@@ -332,3 +332,12 @@ def test_the_records_of_a_newer_release_are_refused(lite, kind):
         with pytest.raises(DataError, match="tokenbus_imports was written by a newer Tokenbus"):
             step()
     assert lite.values("n") == [(0,)]
+
+
+def test_a_new_postgresql_table_is_vacuumed_like_any_other(mongo_url, postgres_url):
+    with World(mongo_url, postgres_url) as world:
+        versions(world, 1)
+        world.run()
+        with world.database.engine.connect() as db:
+            options = db.exec_driver_sql("SELECT reloptions FROM pg_class WHERE relname = 'things'")
+            assert options.all() == [(None,)]
