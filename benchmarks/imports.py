@@ -1,4 +1,4 @@
-"""MongoDB into SQL: the whole command, with default settings, beside Sling and a pymongoarrow script."""
+"""MongoDB into SQL: the whole command, with default settings, beside Sling, dlt and a pymongoarrow script."""
 
 import platform
 import random
@@ -16,6 +16,7 @@ from benchmarks.workloads import PROGRAMS
 from tokenbus.backends.sql import connect
 
 PEERS = (
+    "dlt[postgres]==1.31.0",
     "orjson",
     "pymongoarrow==1.15.0",
     "adbc-driver-postgresql==1.13.0",
@@ -114,6 +115,11 @@ class Orders:
     def script(self, url):
         return measure(peer_python(*PEERS), PROGRAMS / "arrow_import.py", self.uri, "orders", url)
 
+    def dlt(self, url):
+        folder = self.bench.folder()
+        command = [peer_python(*PEERS), PROGRAMS / "dlt_import.py", self.uri, "orders", url]
+        return measure(*command, cwd=folder, env={"DLT_DATA_DIR": str(folder)})
+
     def sling(self, url, *flags):
         program = next(peer_python(*PEERS).parents[1].glob("lib/*/site-packages/sling_*/bin/sling-*"))
         database, parts = urlsplit(self.uri).path[1:], urlsplit(url)
@@ -150,14 +156,15 @@ def beside_peers(name, title, shape, kind, peers, **options):
     def contenders(bench, size):
         orders = Orders(bench, shape, size)
         peer_python(*PEERS)
-        tools = {"Tokenbus": orders.tokenbus, SCRIPT: orders.script, "Sling": orders.sling}
+        tools = {"Tokenbus": orders.tokenbus, SCRIPT: orders.script, "Sling": orders.sling, "dlt": orders.dlt}
         yield {tool: orders.into(kind, tools[tool]) for tool in ("Tokenbus", *peers)}
 
 
 BOTH, WIDE = (SCRIPT, "Sling"), {"group": "imports-wide", "size": 200_000}
-beside_peers("import-flat", "Flat documents into PostgreSQL", flat, "postgres", BOTH, goals={"Tokenbus": 2})
+ALL = (*BOTH, "dlt")
+beside_peers("import-flat", "Flat documents into PostgreSQL", flat, "postgres", ALL, goals={"Tokenbus": 2})
 beside_peers(
-    "import-nested", "Nested documents into PostgreSQL", nested, "postgres", BOTH, goals={"Tokenbus": 4.6}
+    "import-nested", "Nested documents into PostgreSQL", nested, "postgres", ALL, goals={"Tokenbus": 4.6}
 )
 beside_peers("import-small", "A small import into SQLite", flat, "sqlite", BOTH, **WIDE | {"size": 100})
 beside_peers("import-sqlite", "Flat documents into SQLite", flat, "sqlite", BOTH, **WIDE)

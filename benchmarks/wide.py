@@ -6,6 +6,7 @@ from functools import partial
 from benchmarks.harness import TOKENBUS, expect, row
 from benchmarks.measure import measure
 from benchmarks.workloads import Project, event
+from tests.servers.base import fresh_name
 
 STORES = {
     "Tokenbus, embedded": {},
@@ -63,18 +64,25 @@ def start_up(bench, size):
     }
 
 
-@wide("publish-each", "One `publish` call after another from Python", size=500, unit="calls")
-def publish_each(bench, size):
-    def publish(stores, function="publish_each"):
-        project = Project(bench, '[profiles.job]\nhandler = "handlers:noop"', **stores)
-        sample = project.library(function, "job", size)
-        project.expect_jobs(size)
-        project.jobs("work", "--drain")
-        return sample
+def publish_row(name, receiver, topic_of):
+    @wide(name, f"One `publish` call after another from Python, to a {receiver}", size=1000, unit="calls")
+    def contenders(bench, size):
+        def publish(stores, function="publish_each"):
+            events = fresh_name()
+            profile = f'[profiles.job]\nhandler = "handlers:noop"\nsubscribe = ["{events}"]'
+            project = Project(bench, profile, **stores)
+            sample = project.library(function, topic_of(events), size)
+            project.expect_jobs(size)
+            project.jobs("work", "--drain")
+            return sample
 
-    yield on_each_bus(publish) | {
-        "Tokenbus, embedded, from asyncio": partial(publish, {}, "publish_each_async")
-    }
+        yield on_each_bus(publish) | {
+            "Tokenbus, embedded, from asyncio": partial(publish, {}, "publish_each_async")
+        }
+
+
+publish_row("publish-events", "topic", lambda events: events)
+publish_row("publish-calls", "profile", lambda events: "job")
 
 
 def route_row(name, title, size, ordered=True, **route):

@@ -4,6 +4,7 @@ import array
 import asyncio
 import json
 import mmap
+import random
 import shutil
 import sys
 import time
@@ -21,8 +22,13 @@ PROGRAMS = Path(__file__).with_name("programs")
 PARTITIONS = 12
 
 
+_BLANKS = bytes(random.Random(1).choices(b" \t\v\f", k=1_000_000))
+
+
 def event(number):
-    return b"%-100d" % number
+    """100 bytes that `int` reads. Its blanks are random, so that Snappy saves less than it does on JSON."""
+    start = number * 7919 % (len(_BLANKS) - 100)
+    return (b"%d" % number + _BLANKS[start : start + 100])[:100]
 
 
 class Stamps:

@@ -1,26 +1,8 @@
 """A peer: pymongoarrow reads a collection into Arrow, and ADBC writes that. Arguments: URI, table, target."""
 
-import gc
 import sys
 
-import orjson
-import pyarrow as pa
-import pymongo
-from pymongoarrow.api import find_arrow_all
-from pymongoarrow.types import Decimal128Type, ObjectIdType
-
-
-def plain(column):
-    """The column in a type that ADBC writes."""
-    if isinstance(column.type, ObjectIdType):
-        ids = column.combine_chunks().storage
-        digits = pa.py_buffer(ids.buffers()[1].to_pybytes().hex().encode())
-        return pa.Array.from_buffers(pa.binary(24), len(ids), [None, digits]).cast(pa.string())
-    if isinstance(column.type, Decimal128Type):
-        return pa.array([value.to_decimal() for value in column.to_pylist()])
-    if pa.types.is_nested(column.type):
-        return pa.array(list(map(orjson.dumps, column.to_pylist())), pa.string())
-    return column
+from arrow_read import read
 
 
 def connect(url):
@@ -31,10 +13,8 @@ def connect(url):
     return dbapi.connect(url.removeprefix("sqlite:///"))
 
 
-gc.disable()  # for speed; on nested documents it costs memory
 uri, name, target = sys.argv[1:]
-found = find_arrow_all(pymongo.MongoClient(uri).get_default_database()[name], {})
-table = pa.table(list(map(plain, found.columns)), found.column_names)
+table = read(uri, name)
 with connect(target) as connection, connection.cursor() as cursor:
     cursor.adbc_ingest(name, table, mode="replace")
     connection.commit()

@@ -1,0 +1,18 @@
+"""A peer: dlt loads Arrow tables as Parquet through ADBC, its fastest way. Arguments: URI, table, PostgreSQL's URL."""
+
+import os
+import sys
+
+import dlt
+from arrow_read import read
+
+os.environ["DATA_WRITER__FILE_MAX_ITEMS"] = "250000"  # several files, which it loads side by side
+uri, name, target = sys.argv[1:]
+pipeline = dlt.pipeline("orders", destination=dlt.destinations.postgres(target), dataset_name="public")
+parts = read(uri, name).to_batches(50_000)
+pipeline.run(
+    iter(parts),
+    table_name=name,
+    write_disposition="replace",
+    loader_file_format="parquet",
+)
