@@ -1,4 +1,4 @@
-"""A peer: dlt loads Arrow tables as Parquet through ADBC, its fastest way. Arguments: URI, table, PostgreSQL's URL."""
+"""A peer: dlt at its fastest, with Arrow tables as Parquet through ADBC. Arguments: URI, table, target."""
 
 import os
 import sys
