@@ -124,18 +124,29 @@ def _wind_up(project: Project) -> bool:
     return True
 
 
+def carry_out(config: Config, vars: Mapping[str, Any], run: Callable[[Project], RunStatus]) -> RunStatus:
+    """`run` runs `NAME` with the id `NAME`, which resumes what a crash has left, or raises."""
+    with _opened(config, vars) as (project, resumed):
+        status = run(project)
+    if not resumed or status.summaries[-1]["published"]:
+        return status
+    log.info("that was the end of the earlier call; importing afresh")
+    with _opened(config, vars) as (project, _):
+        return run(project)
+
+
 @contextmanager
-def opened(config: Config, vars: Mapping[str, Any]) -> Iterator[Project]:
-    """The project in which to run `NAME` with the id `NAME`, and so to resume what a crash has left."""
+def _opened(config: Config, vars: Mapping[str, Any]) -> Iterator[tuple[Project, bool]]:
     home = _home(config, vars)
     folder = _lock(home)
     try:
         with Project(config.at(config.root, home=home)) as project:
-            if any(home.iterdir()) and (status := _status(project)):
-                log.info("resuming the import that began at %s", f"{status.started:%Y-%m-%d %H:%M:%S} UTC")
+            if status := _status(project) if any(home.iterdir()) else None:
+                began = f"{status.started:%Y-%m-%d %H:%M:%S} UTC"
+                log.info("resuming the import that began at %s, whose progress is in %s", began, home)
                 project.retry(NAME)
             try:
-                yield project
+                yield project, bool(status)
             finally:
                 with suppress(TokenbusError):  # then the next call finds the run, and cleans up
                     if _wind_up(project):
@@ -193,9 +204,13 @@ def import_collection(
     config = configure(uri, collection, to, vars, **settings)
     if dry_run:
         return preview(config, vars)
-    with opened(config, vars) as project:
-        processes = default_processes(config.connection("target")) if processes is None else processes
+    processes = default_processes(config.connection("target")) if processes is None else processes
+
+    def run(project: Project) -> RunStatus:
         status = project.run(NAME, vars=vars, id=NAME, processes=processes, observer=observer)
         if not status.ok:
             raise TokenbusError(status.cause or "the import was stopped; the same call resumes it")
+        return status
+
+    status = carry_out(config, vars, run)
     return {**status.summaries[-1], "warnings": status.warnings}

@@ -23,7 +23,7 @@ from tokenbus.producers.publish import Data, header_list, opened
 from tokenbus.project import Project, Source, load
 
 
-class _MadeJob(Job):
+class _MadeJob(Job, dict=True, weakref=True, gc=True):  # so that a test can patch it
     given_token: Any = None
     given_db: Connection | None = None
 

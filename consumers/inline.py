@@ -79,7 +79,7 @@ class InlineCrew(Runner):
             while self._woken.wait() and not self.slot.stop:
                 self._woken.clear()
                 self.slot.idle = 0
-                while (self.may_start() or self.coming) and self.turn():
+                while (self.may_start() or self.holds_claim) and self.turn():
                     pass
                 self.slot.idle = 1
                 self.tell({"poke": True})

@@ -34,6 +34,7 @@ class Intake:
         self._reader: Reader | None = None
         self._positions: dict[int, int] = {}
         self._committed: dict[int, int] = {}
+        self._foothold: list[int] = []
         self.placed = asyncio.Event()
 
     async def run(self, outages: Outages) -> None:
@@ -87,7 +88,7 @@ class Intake:
 
     def _prepared(self, part: int, fetched: Fetched) -> cursors.Read:
         where, found = Place(self._step.topic, self._topic, part), messages.decode(fetched.records)
-        self._memory = messages.foothold(found)
+        self._foothold = messages.foothold(found)
         return cursors.Read(self._step, where, self._positions[part], fetched.position, found)
 
     async def _read(self, outages: Outages) -> None:

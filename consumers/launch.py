@@ -2,6 +2,7 @@
 
 import gc
 import io
+import logging
 import os
 import signal
 import socket
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, NoReturn
 
 _BOOT = "import gc; gc.disable(); from tokenbus.consumers.runner_process import main; main()"
@@ -70,7 +71,8 @@ def head_start(count: int, *modules: str) -> Iterator[None]:
     """
     from tokenbus.consumers import runner_process  # noqa: F401
 
-    can_fork = sys.platform == "linux" and sys.stdin  # macOS's libraries do not survive it
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the caller ignored it, no exit status would be kept
+    can_fork = sys.stdin and os.path.exists("/proc/self/fd")  # on Linux; macOS's libraries do not survive it
     for _ in range(min(count, _MOST_SPARES) if can_fork else 0):
         channel, theirs = socket.socketpair()
         if not (pid := os.fork()):
@@ -97,18 +99,19 @@ def _become_runner(own: socket.socket, supervisors: socket.socket, modules: tupl
         os.dup2(own.fileno(), 0)
         for each in (own, supervisors, *(spare.channel for spare in _spares)):
             each.close()
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with suppress(OSError):  # the listing's own
+                if descriptor > 2 and os.get_inheritable(descriptor):  # such as a shell's lock file
+                    os.close(descriptor)
         _spares.clear()
         del sys.argv[1:]
-        sys.stdout, sys.stderr = (
-            io.TextIOWrapper(
-                io.FileIO(number, "w", False),
-                sys.stderr.encoding,
-                "backslashreplace",
-                None,
-                write_through=True,
-            )
-            for number in (1, 2)
-        )
+        logging.getLogger().handlers.clear()
+        sys.excepthook = sys.__excepthook__
+        for number, name in ((1, "stdout"), (2, "stderr")):
+            usual, unbuffered = getattr(sys, name), io.FileIO(number, "w", closefd=False)
+            stream = io.TextIOWrapper(unbuffered, usual.encoding, usual.errors, write_through=True)
+            setattr(sys, name, stream)
+            setattr(sys, f"__{name}__", stream)
         runner_process.main(*modules)
     except BaseException:
         traceback.print_exc()

@@ -29,6 +29,9 @@ def session_of(runner: str) -> str:
 class Runner:
     """As it stands it serves in its caller's process, with nobody to report to and no lease to lose."""
 
+    signalled = 0.0
+    """When its process last got SIGTERM or SIGINT, as the handler's subprocesses may have."""
+
     def __init__(self, stores: Stores, steps: Sequence[Step], worker: str, name: str, slot: Slot) -> None:
         self.stores, self.worker, self.name, self.slot = stores, worker, name, slot
         self.steps = {step.topic: step for step in steps}
@@ -41,8 +44,14 @@ class Runner:
         self._strikes = ("", 0)
         self._retried: str | None = None
         self._unsure = False
+        self._foothold: list[int] = []
         self.coming: claims.Claim | bool | None = None
         """What `claims.claim` gave in the transaction that ended the last turn, if it was asked."""
+
+    @property
+    def holds_claim(self) -> bool:
+        """Then it owes a turn even after a stop, which gives the claim back."""
+        return isinstance(self.coming, claims.Claim)
 
     def tell(self, news: dict[str, Any]) -> None:
         """Report to the supervisor."""
@@ -91,7 +100,7 @@ class Runner:
 
     def _claim(self) -> claims.Claim | bool:
         found, self.coming = self.coming, None
-        if not found:
+        if not isinstance(found, claims.Claim):
             with self.stores.ledger.write() as tx:
                 found = self.claim(tx)
         self._unsure = False
@@ -104,28 +113,30 @@ class Runner:
         try:
             claim = self._claim()
         except OutageError:
-            self._unsure, claim = True, False
+            self._unsure, claim, slot.lease = True, True, 0  # nobody would wake it for a claim that it holds
+            time.sleep(0.1)
         if isinstance(claim, bool):
-            slot.lease = 0
-            if not claim:
-                self.unpacked.clear()
-            return claim
-        step = self.steps[claim.place.grp]
+            self.coming = claim
+        else:
+            self._run(claim)
+        slot.epoch, slot.lease = 0, self.shortest_lease if self.holds_claim else 0
+        if self.coming is False:
+            self.unpacked.clear()
+        return self.coming is not False
+
+    def _run(self, claim: claims.Claim) -> None:
+        slot, step = self.slot, self.steps[claim.place.grp]
         slot.lease, slot.epoch, slot.step = step.lease, claim.epoch, list(self.steps).index(step.topic)
         if claim.retried != self._retried and claim.retried and self.handlers.changed():
             self.restart(claim)
         self._retried = claim.retried
         self.paused.discard(step.name)
-        self._memory = foothold(claim.messages)
+        self._foothold = foothold(claim.messages)
         turn = Turn(self, claim)
         turn.run()
-        slot.epoch, slot.lease = 0, self.shortest_lease if isinstance(self.coming, claims.Claim) else 0
         over = step.name if step.name not in self.paused else None
         send = turn.has_filled_outbox and not self.coming  # else fan-outs gather, and go out together
         self.tell({"tally": vars(turn.tally), "failure": turn.failure, "over": over, "send": send})
-        if self.coming is False:
-            self.unpacked.clear()
-        return self.coming is not False
 
     def close(self) -> None:
         for transaction in self._transactions.values():

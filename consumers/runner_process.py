@@ -69,16 +69,21 @@ class ProcessRunner(Runner):
 
     def serve(self) -> None:
         slot = self.slot
-        while not slot.stop or isinstance(self.coming, claims.Claim):  # its turn gives that back
+        while not slot.stop or self.holds_claim:
             with suppress(BlockingIOError):
                 self.channel.recv(65536, socket.MSG_DONTWAIT)
-            if not self.may_start() and not isinstance(self.coming, claims.Claim):
+            if not self.may_start() and not self.holds_claim:
                 time.sleep(0.02)
             elif not self.turn() and not slot.stop:
                 slot.idle = 1
                 self.tell({"poke": True})
                 select.select([self.channel], [], [])
                 slot.idle = 0
+
+
+def _note_signal(*_: object) -> None:
+    """Service managers signal every process, and the supervisor decides."""
+    ProcessRunner.signalled = clock()
 
 
 def _await_orders() -> tuple[socket.socket, mmap.mmap, int]:
@@ -104,9 +109,7 @@ def _await_orders() -> tuple[socket.socket, mmap.mmap, int]:
 
 def main(*modules: str) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(
-            number, lambda *_: None
-        )  # service managers signal every process; the supervisor decides
+        signal.signal(number, _note_signal)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     faulthandler.enable()
     if isinstance(sys.stdout, io.TextIOWrapper):  # under LANG=C, printing "é" must not fail a job

@@ -112,9 +112,7 @@ class Turn:
                 if stop is not None and index < len(messages):
                     self._runner.tell({"poke": True})
             elif context.transaction and clock() < advanced + _GROUP_SECONDS:
-                stop = (
-                    0  # its receipt keeps it from running again, so the ledger can hear of it with the next
-                )
+                stop = 0  # its receipt keeps it from running again, so the ledger can hear of it later
             else:
                 stop = self._runner.patiently(self._ledger.advance, claim.epoch, position)
                 advanced = clock()
@@ -122,9 +120,7 @@ class Turn:
                 raise _Ended
             self._position = position
             tally.done += len(group)
-            if (
-                tally.seconds or plans
-            ):  # until then, receipts have passed over jobs that a crash left unrecorded
+            if tally.seconds or plans:  # until then, receipts have passed over jobs that a crash left
                 context.attempt = 1
             if context.transaction:
                 self._recorded += map(claim.place.job_id, group)
@@ -151,10 +147,12 @@ class Turn:
         except _Ended:
             raise
         except BaseException as error:
-            self._slot.started = 0
+            interrupted, self._slot.started = 0 < self._slot.started < self._runner.signalled, 0
             outage = self._outage(error)
             if self._context.transaction:
                 self._context.transaction.abort()
+            if interrupted:
+                self._end(claims.release, started=True)
             if outage and not (
                 started
                 and self._runner.is_to_blame(

@@ -14,15 +14,27 @@ from tokenbus.contracts.text import suggestion
 PREFIX = "MSG_CALL_"
 PLACEHOLDER = re.compile(r"\{([^\W\d]\w*(?:\.\w+)*)\}")
 
-_encoder = msgspec.json.Encoder()
+
+def _plain_number(value: Any) -> Any:
+    """NumPy's numbers and arrays of them. A longer float than Python's would be rounded."""
+    if getattr(getattr(value, "dtype", None), "kind", "?") in "biuf" and value.dtype.itemsize <= 8:
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+_encoder = msgspec.json.Encoder(enc_hook=_plain_number)
 _encode = _encoder.encode
+
+
+def _for_check(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "dtype") else str(value)
 
 
 def to_json(value: Any, what: str, encode: Callable[[Any], bytes] = _encode) -> bytes:
     try:
         data = encode(value)
         if b"null" in data:  # msgspec writes NaN as null, which would change the value
-            json.dumps(value, allow_nan=False, default=str, skipkeys=True)
+            json.dumps(value, allow_nan=False, default=_for_check, skipkeys=True)
     except (TypeError, ValueError, RecursionError) as error:
         raise DataError(f"{what} is not a JSON value: {error}") from None
     return data

@@ -1,9 +1,11 @@
 """Reading the project file, and the rules that need no server."""
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tokenbus import DataError
 from tokenbus.contracts import messages, variables
 from tokenbus.contracts.errors import UsageError
 from tokenbus.contracts.fanout import FanOut, Target
@@ -110,3 +112,11 @@ def test_a_password_is_hidden_however_the_url_holds_it(monkeypatch, url):
     monkeypatch.setenv("PW", "correct horse")
     config = parse(f'[connections]\nw = "{url}"'.encode(), "f")
     assert config.redact("tried correct horse, then correct%20horse") == "tried ***, then ***"
+
+
+def test_numpy_numbers_are_json_values_where_they_stay_the_same():
+    values = [np.int64(2**62), np.float64(0.1), np.bool_(True), np.arange(2)]
+    assert variables.to_json(values, "it") == b"[4611686018427387904,0.1,true,[0,1]]"
+    for value in (np.float32("nan"), np.array([np.inf]), np.datetime64(1, "ns"), np.complex64(1)):
+        with pytest.raises(DataError, match="it is not a JSON value"):
+            variables.to_json(value, "it")

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -82,6 +83,8 @@ def import_command(
         if dry_run:
             output.result(importing.preview(config, variables)["text"])
             return
-        with importing.opened(config, variables) as project:
-            name, again = importing.NAME, "the same command"
-            follow(project, name, vars=variables, id=name, processes=processes, print_id=False, resume=again)
+        name, again = importing.NAME, "the same command"
+        run = partial(
+            follow, profile=name, vars=variables, id=name, processes=processes, print_id=False, resume=again
+        )
+        importing.carry_out(config, variables, run)

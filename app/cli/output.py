@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import sys
 from datetime import UTC, datetime
 
@@ -53,7 +52,6 @@ def set_up_log(*, json: bool) -> None:
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
     logging.getLogger().addHandler(logging.NullHandler())  # the clients log each try in an outage
-    os.register_at_fork(after_in_child=logging.getLogger().handlers.clear)  # a handler's own log is its own
 
 
 def has_terminal() -> bool:

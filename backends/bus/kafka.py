@@ -45,6 +45,11 @@ class KafkaBus(Bus):
         self._last_broker = -1
         self._brokers = 1
 
+    @property
+    def _failover(self) -> float:
+        """A cluster takes about ten seconds to replace a leader that has died."""
+        return DEADLINE * min(2, self._brokers)
+
     async def _started(self, client: Any) -> Any:
         repair(client)
         try:
@@ -109,7 +114,7 @@ class KafkaBus(Bus):
             "min.insync.replicas": "2" if copies >= 3 else "1",
             "unclean.leader.election.enable": "false",
         }
-        async with self._using("admin") as admin:
+        async with self._using("admin", self._failover) as admin:
             wanted = NewTopic(topic, partitions or self._settings.partitions, copies, topic_configs=settings)
             _, code, message = (await admin.create_topics([wanted])).topic_errors[0]
             if code and errors.for_code(code).retriable:
@@ -121,8 +126,7 @@ class KafkaBus(Bus):
         return bool(code == 0)
 
     async def send(self, topic: str, records: Mapping[int, Iterable[Outgoing]]) -> None:
-        # A cluster takes about ten seconds to replace a leader that has died.
-        async with self._using("producer", DEADLINE * min(2, self._brokers)) as producer:
+        async with self._using("producer", self._failover) as producer:
             if not records.keys() <= await producer.partitions_for(topic):
                 await producer.client.force_metadata_update()
             sends = [self._append(producer, topic, partition, each) for partition, each in records.items()]

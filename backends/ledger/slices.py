@@ -189,8 +189,8 @@ def enqueue(
     """Add messages that are newer than all that are queued. They may have been `cut` before the lock."""
     if step.single_instance:
         pieces = [Piece(place.single_queue, messages, Sharing.SINGLE_INSTANCE, packed)]
-    elif (apart := keys_apart(tx, place, lambda: messages, busy=not step.batch)) and not _existing(
-        tx, place.grp, [place.shared_queue]
+    elif not _existing(tx, place.grp, [place.shared_queue]) and (
+        apart := keys_apart(tx, place, lambda: messages, busy=not step.batch)
     ):
         pieces, rest = _sort(place, messages, lambda message: message.key in apart)
         pieces.append(Piece(place.shared_queue, rest, Sharing.PARTITION))

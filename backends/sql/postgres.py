@@ -1,6 +1,7 @@
 """PostgreSQL, through psycopg 3."""
 
 import select
+import time
 import zlib
 from collections.abc import Sequence
 from functools import lru_cache
@@ -113,8 +114,12 @@ class _Session:
     def __init__(self, driver: Any) -> None:
         self._pq, self._adapter = driver.pgconn, psycopg.adapt.Transformer(driver)
         self._prepared: dict[tuple[str, Any], bytes] = {}
+        self._planned = time.monotonic()
 
     def execute(self, sql: str, values: dict[str, Any]) -> list[Any]:
+        if time.monotonic() > self._planned + 1:  # a plan for an empty table can be very slow on a full one
+            _checked(self._pq.exec_(b"DISCARD PLANS"))
+            self._planned = time.monotonic()
         (numbered, names), adapter = _numbered(sql), self._adapter
         dumped = adapter.dump_sequence([values[name] for name in names], [_ANY_FORMAT] * len(names))
         if not (name := self._prepared.get((sql, adapter.types))):

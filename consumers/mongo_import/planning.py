@@ -150,6 +150,10 @@ def warnings(settings: MongoImport, source: Source, found: Survey) -> list[str]:
         texts.append("the filter is not used, since there is a pipeline; make it the first $match stage")
     if found.missing:
         texts.append(f'the collection "{source.name}" does not exist, so it gives no rows')
+    elif settings.incremental and found.labels and not found.mark:
+        texts.append(
+            f'"{settings.incremental}" gives no mark, so every import reads all; is that the field\'s name?'
+        )
     return texts
 
 

@@ -52,6 +52,8 @@ class Publisher:
             self._alter(schema, incoming)
             if filled and run.mode == "replace" and any(part.missing for part in self.parts):
                 self._keep_rows()
+            elif filled and run.mode == "replace" and not incoming.rows:
+                self.warnings.append(f'the query gave no documents, so "{self.table.name}" is now empty')
             if merges and incoming.key:
                 target.index(self.table, incoming.key, f"tokenbus_key_{run.id}")
                 if referred:

@@ -1,8 +1,8 @@
 """The import's three handlers: `plan` cuts it into ranges, `load` stages one, and `finish` publishes all."""
 
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -146,6 +146,25 @@ async def plan(job: "Job") -> None:
     job.vars[_PLAN] = msgspec.json.encode(handed).decode()
 
 
+@contextmanager
+def _one_behind() -> Iterator[Callable[[Callable[[], None], int], None]]:
+    """Lets the database work on one batch while the next is encoded. Huge ones take turns, for memory."""
+    with ThreadPoolExecutor(1) as thread:
+        under_way: list[Future[None]] = []
+
+        def hand_over(write: Callable[[], None], size: int) -> None:
+            if under_way:
+                under_way.pop().result()
+            if size > 2 * planning.BATCH_BYTES:
+                write()
+            else:
+                under_way.append(thread.submit(write))
+
+        yield hand_over
+        if under_way:
+            under_way.pop().result()
+
+
 async def load(job: "Job") -> None:
     # Once it has freed a block this large, glibc keeps its heap between batches, which saves a quarter.
     bytes(24 << 20)
@@ -168,17 +187,15 @@ async def load(job: "Job") -> None:
             catalog.set_aside(run, part.id, job.id, first_misfit, misfits)
             step.count(count)
 
-        with ThreadPoolExecutor(1) as writer:  # the database works on one batch while the next is encoded
-            writing = writer.submit(lambda: None)
+        with _one_behind() as hand_over:
             for query in ranges.queries(Query(**unpack(handed.query)), job.token):
                 async with aclosing(source.batches(query, handed.batch_size)) as batches:
                     async for raw in batches:
                         for batch in map(Batch, slices(raw, planning.BATCH_BYTES)):
                             rows, misfits = encoder.stage(batch)
-                            writing.result()
-                            writing = writer.submit(write, rows, misfits, aside, len(batch))
+                            hand_over(partial(write, rows, misfits, aside, len(batch)), len(raw))
                             staged, aside = staged + rows.size, aside + len(batch) - rows.size
-            writing.result()
+                            del batch, rows, misfits  # before the next, which may be as large
         # A collection that was dropped since the plan reads like an empty one.
         if not staged + aside and await source.kind() is None:
             raise DataError(f'the collection "{source.name}" was dropped during the import')

@@ -148,3 +148,14 @@ def test_ctrl_c_says_how_to_go_on(embedded, lite):
     assert process.wait() == 130
     assert "go on with: the same command" in process.log.read_text()
     assert contents(lite) == OLD
+
+
+def test_a_call_whose_earlier_try_was_overtaken_imports_afresh(embedded, lite, state):
+    prepare(lite)
+    process = embedded.start(*command(lite))
+    until(lambda: loaded(lite))
+    kill(process)
+    lite.run()
+    lite.things.update_many({}, {"$set": {"v": 3}})
+    assert "importing afresh" in embedded.command(*command(lite)).stderr
+    assert (contents(lite), lite.tables(), list(state.iterdir())) == ((COUNT, COUNT, 3), ["things"], [])

@@ -158,3 +158,9 @@ def test_a_table_that_is_emptied_during_an_import_is_filled_by_the_next(lite):
     lite.sql("DELETE FROM things")
     scope.finish()
     assert lite.run(**EXACT)["rows"] == 4
+
+
+def test_a_field_that_no_document_has_draws_a_warning(lite):
+    lite.fill({"at": 1})
+    assert not lite.run(incremental="at")["warnings"]
+    assert ['"att" gives no mark' in text for text in lite.run(incremental="att")["warnings"]] == [True]

@@ -341,3 +341,19 @@ def test_a_new_postgresql_table_is_vacuumed_like_any_other(mongo_url, postgres_u
         with world.database.engine.connect() as db:
             options = db.exec_driver_sql("SELECT reloptions FROM pg_class WHERE relname = 'things'")
             assert options.all() == [(None,)]
+
+
+@pytest.mark.parametrize("reals", [[1e81, -1.7976931348623157e308], [1e-300, 5e-324, 1e-40, 0.0, 1e15]])
+def test_the_largest_and_smallest_doubles_survive_a_widening_to_text(world, reals):
+    documents = numbered({"v": value} for value in [*reals, "text"])
+    for some in (documents[:-1], documents[-1:]):
+        world.fill(*some)
+        world.run(mode="append")
+    assert_holds(world, documents)
+
+
+def test_a_replace_that_leaves_no_rows_warns(lite):
+    versions(lite, 1)
+    lite.run()
+    assert ["gave no documents" in text for text in lite.run(filter='{"v": "1"}')["warnings"]] == [True]
+    assert not lite.run(filter='{"v": "1"}')["warnings"]

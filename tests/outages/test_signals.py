@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from textwrap import dedent
 
 import psutil
@@ -214,3 +215,24 @@ def test_a_second_signal_stops_at_once_and_loses_nothing(site):
     until(lambda: not janitor.alive(runner), 5)
     assert project.work(drain=True, processes=1).ok
     assert (starts(site), site.notes("end")) == ([1, 2, 2, 3], [1, 2, 3])
+
+
+def test_sigterm_to_every_process_fails_no_job(embedded):
+    """As systemd stops a service."""
+    handler = """
+        import subprocess
+
+        def step(job):
+            if job.attempt == 1:
+                child = subprocess.Popen(["sleep", "60"])
+                note("start", child.pid)
+                assert child.wait() == 0
+    """
+    project = embedded.open(STEP, handler)
+    run, worker = project.publish("step"), embedded.start("work")
+    until(lambda: embedded.notes("start"))
+    for process in (main := psutil.Process(worker.pid), *main.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    assert worker.wait(15) == 0
+    assert project.work(drain=True, processes=1).ok and project.status(run).ok

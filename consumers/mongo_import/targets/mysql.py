@@ -253,8 +253,9 @@ class MySQL(Target):
             return f"CAST({value} AS {self.types[new]})"
         text = f"CAST({value} AS CHAR CHARACTER SET utf8mb4)"
         if old == "float":  # whole numbers are spelled as integers
-            whole = f"ABS({value}) >= 1e15 AND ABS({value}) < 1e16 AND {value} = FLOOR({value})"
-            return f"IF({whole} OR {value} = 0, CAST(CAST({value} + 0e0 AS SIGNED) AS CHAR), {text})"
+            real = f"({value} + 0e0)"  # the column may be text by now, which would be compared as a decimal
+            whole = f"ABS({real}) >= 1e15 AND ABS({real}) < 1e16 AND {real} = FLOOR({real})"
+            return f"IF({whole} OR {real} = 0, CAST(CAST({real} AS SIGNED) AS CHAR), {text})"
         return {
             "boolean": f"CASE {value} WHEN 1 THEN 'true' WHEN 0 THEN 'false' END",
             "decimal": f"TRIM(TRAILING '.' FROM TRIM(TRAILING '0' FROM {text}))",
