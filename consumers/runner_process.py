@@ -21,7 +21,7 @@ from msgspec import json
 
 from tokenbus.backends.ledger import claims
 from tokenbus.backends.stores import Stores
-from tokenbus.consumers import startup
+from tokenbus.consumers import tuning
 from tokenbus.consumers.runner import Runner
 from tokenbus.consumers.slot import IMPORTING, Slot, clock
 from tokenbus.contracts.errors import TokenbusError
@@ -138,7 +138,7 @@ def main(*modules: str) -> None:
             errors.append(str(error))
     del os.environ[IMPORTING]
     sys.dont_write_bytecode = usual
-    startup.loaded()
+    tuning.loaded()
     runner.tell({"ready": errors})
     select.select([runner.channel], [], [])  # until the supervisor lets it begin
     runner.serve()

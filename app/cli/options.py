@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenbus.consumers import startup
+from tokenbus.consumers import tuning
 from tokenbus.contracts.errors import UsageError
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ given = Given()
 def starting_up() -> Iterator[None]:
     gc.disable()
     yield
-    startup.loaded()
+    tuning.loaded()
 
 
 def open_project() -> "Project":

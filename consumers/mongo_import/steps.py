@@ -12,6 +12,7 @@ import msgspec
 from sqlalchemy.exc import DBAPIError
 
 from tokenbus.backends.sql import Database
+from tokenbus.consumers import tuning
 from tokenbus.consumers.mongo_import import planning, ranges
 from tokenbus.consumers.mongo_import.catalog import Catalog, Loaded, Part, Run, digest
 from tokenbus.consumers.mongo_import.columns import Schema
@@ -92,6 +93,7 @@ def _table_variables(job: "Job") -> list[str]:
 
 
 async def plan(job: "Job") -> None:
+    tuning.keep_heap()
     step, settings, variable = job.step, _settings(job), partial(lookup, job.vars)
     query, per = planning.read_query(settings, variable), _table_variables(job)
     source, names = planning.source(step.config, settings, variable), planning.table_name(settings, variable)
@@ -166,8 +168,7 @@ def _one_behind() -> Iterator[Callable[[Callable[[], None], int], None]]:
 
 
 async def load(job: "Job") -> None:
-    # Once it has freed a block this large, glibc keeps its heap between batches, which saves a quarter.
-    bytes(24 << 20)
+    tuning.keep_heap()
     step, handed = job.step, _received(job)
     run, part = handed.run, handed.part
     source = Source(
