@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import secrets
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -22,6 +23,7 @@ from tokenbus.producers.relay import Relay
 
 log = logging.getLogger("tokenbus")
 _BUSY_LOOK_SECONDS, _LOOK_SECONDS, _IDLE_LOOK_SECONDS = 0.025, 0.075, 0.375
+_GATHER_SECONDS = 0.1
 _PRUNE_SECONDS = 600
 _SILENCE_SECONDS = 6
 _FATES = {
@@ -88,7 +90,8 @@ class Worker:
         self._intakes: dict[tuple[str, str], tuple[Intake, asyncio.Task[None]]] = {}
         self._lease = workers.lease_of(steps)
         self._beat = self._stirred = 0.0
-        self._sending = False
+        self._sent = 0.0
+        """When the relay last came to rest. Busy runners' fan-outs gather, and go out together."""
         self.ended_in: str | None = None
         """The outage in which it stopped."""
         self._poked, self._unsent, self._changed = asyncio.Event(), asyncio.Event(), asyncio.Event()
@@ -263,7 +266,7 @@ class Worker:
         ready, unsent = await self.stores.ledger.reading(self._due)
         if ready and self._crew.idle:
             self._crew.wake()
-        if unsent and not self._sending:  # after which comes another look
+        if unsent and clock() > self._sent + _GATHER_SECONDS * self._crew.busy:
             self._unsent.set()
         if ready or unsent or self._crew.busy:
             self._stirred = clock()
@@ -285,12 +288,12 @@ class Worker:
             await self.outages.persist(self._send)
 
     async def _send(self) -> None:
-        self._sending = True
+        self._sent = math.inf
         try:
             while await self._relay.round():
                 self._changed.set()
         finally:
-            self._sending = False
+            self._sent = clock()
         self._changed.set()
         self._poked.set()
         await self._relay.raise_if_stuck()

@@ -17,7 +17,7 @@ from tokenbus.contracts.fanout import FanOut
 from tokenbus.contracts.messages import Outgoing
 from tokenbus.producers import spool
 
-_ROUND_RECORDS = 40_000
+_ROUND_RECORDS = 100_000
 _ROUND_BYTES = 4 * 1024 * 1024
 _TOPIC_SECONDS = 5
 Dealt = dict[int, list[Iterable[Outgoing]]]
