@@ -139,11 +139,8 @@ def take_in(tx: Tx, step: Step, topic: str, topic_identity: str, reads: Sequence
     if any(current.get(read.where.part) != read.start for read in reads):
         return None
     for read in reads:
-        if (
-            messages := _Admission(tx, read.where, read.messages).admit()
-            if read.has_fanouts
-            else read.messages
-        ):
+        messages = _Admission(tx, read.where, read.messages).admit() if read.has_fanouts else read.messages
+        if messages:
             slices.enqueue(tx, read.where, step, messages, read.packed)
     tx.many(
         f"UPDATE cursors SET pos = :pos WHERE {_HERE} AND part = :part",
