@@ -25,7 +25,7 @@ class Claim:
     epoch: int
     _piece: Slice
     retried: str
-    """It changes with each `retry`, which is when a runner looks for changed code."""
+    """It changes with each `retry` and `replay`, which is when a runner looks for changed code."""
 
     @property
     def place(self) -> Place:
@@ -45,6 +45,11 @@ class Claim:
         """Set when the first job's handler has run, and its routes go on."""
         plan: bytes | None = self._piece.job["plan"]
         return plan
+
+
+def ask_for_fresh_code(tx: Tx) -> None:
+    """Have each runner look for edited handlers before its next job."""
+    tx.run("UPDATE meta SET value = :value WHERE name = 'retried'", value=secrets.token_hex(8))
 
 
 def any_ready(tx: Tx, groups: list[str]) -> bool:

@@ -1,7 +1,6 @@
 """`retry`, `skip` and `cancel`."""
 
 import re
-import secrets
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +46,7 @@ def retry(tx: Tx, selection: Selection, single: Collection[str]) -> int:
         outcomes.free(tx, row, tx.now, single=row.grp in single)
         count += row.span
     if count:
-        tx.run("UPDATE meta SET value = :value WHERE name = 'retried'", value=secrets.token_hex(8))
+        claims.ask_for_fresh_code(tx)
     return count
 
 
@@ -133,9 +132,9 @@ def _sweep(tx: Tx, where: str, **values: Any) -> int:
     count = 0
     for slice_id in tx.column("SELECT id FROM slices WHERE state = 'running'"):
         piece = Slice(tx, tx.one("UPDATE slices SET stop = stop WHERE id = :id RETURNING *", id=slice_id))
-        if offsets := claims.doomed(piece):
-            stop = Stop.CANCELLED if piece.row.pos in offsets else Stop.SOON
-            tx.update("slices", slice_id, stop=max(piece.row.stop, int(stop)))
+        if claims.doomed(piece):
+            # Any of them may be in flight: in a batch, or past the position that was last recorded.
+            tx.update("slices", slice_id, stop=int(Stop.CANCELLED))
     for slice_id in tx.column(
         f"SELECT id FROM slices WHERE {where} AND state <> 'running' ORDER BY id DESC LIMIT 200", **values
     ) + tx.column(

@@ -31,7 +31,7 @@ class Stop(IntEnum):
 
     SOON = 1
     CANCELLED = 2
-    """The job in flight is itself cancelled."""
+    """Some of its jobs are cancelled, and may be in flight."""
 
 
 def get(tx: Tx, fanout_id: str | None) -> FanOut | None:

@@ -1,6 +1,6 @@
 """Queueing stored messages again. The group's gate keeps its other work waiting meanwhile."""
 
-from tokenbus.backends.ledger import cursors, fanouts, files, slices
+from tokenbus.backends.ledger import claims, cursors, fanouts, files, slices
 from tokenbus.backends.ledger.connection import Tx
 from tokenbus.backends.ledger.fanouts import Stop
 from tokenbus.backends.ledger.slices import Place, Slice
@@ -80,6 +80,7 @@ def activate(tx: Tx, replay: FanOut, total: int) -> None:
     renew(tx, replay)
     tx.update("fanouts", replay.id, total=total, sent=total, taken=total)
     tx.run("UPDATE gates SET staging_until = NULL WHERE fanout = :id", id=replay.id)
+    claims.ask_for_fresh_code(tx)
     slices.lift_gate(tx, replay.id)
     fanouts.progress(tx, replay.id)
 

@@ -185,3 +185,26 @@ def test_an_alert_that_fails_does_not_alert_in_a_loop(embedded):
     )
     assert len(project.run("job").failures) == 2
     assert embedded.notes() == ["job", "notify"]
+
+
+@pytest.mark.parametrize("cancelled", ["first", "second"])
+def test_a_cancel_leaves_a_batch_in_flight_its_payloads_and_its_other_run(site, cancelled):
+    project = site.open(
+        '[profiles.job]\nhandler = "steps:job"\nbatch = 10\nbackup_days = 0',
+        """
+        def job(jobs):
+            note("began", len(jobs))
+            wait_for("cancelled")
+            note("read", *(len(each.read()) for each in jobs))
+        """,
+    )
+    for run in ("first", "second"):
+        project.publish("job", bytes(600_000), key="k", id=run)
+    worker = site.start("work", "--drain")
+    assert until(lambda: site.notes("began")) == [2]
+    site.command("cancel", cancelled)
+    site.touch("cancelled")
+    assert (worker.wait(), site.notes("read")) == (0, [[600_000, 600_000]])
+    states = {run: project.status(run).state for run in ("first", "second")}
+    assert states == {"first": "done", "second": "done", cancelled: "cancelled"}
+    assert site.stored() == []

@@ -135,3 +135,15 @@ def test_the_repeats_of_a_resumed_fan_out_run_once_also_in_a_replay(site):
     assert project.replay(topic, "one").messages == 3
     project.work(drain=True)
     assert site.notes("one") == [*"abcabc"]
+
+
+def test_a_replay_runs_the_fixed_code_in_a_worker_that_kept_running(site):
+    settings = '[profiles.job]\nhandler = "steps:job"'
+    project = site.open(settings, 'def job(job): note("old")')
+    site.start("work")
+    first = project.publish("job")
+    until(lambda: project.status(first).ok)
+    site.write(settings, 'def job(job): note("new")')
+    again = project.replay("job", "job").run
+    until(lambda: project.status(again).ok)
+    assert site.notes() == ["old", "new"]
