@@ -10,8 +10,13 @@ from tokenbus.contracts.errors import OutageError
 
 _LOCK_WAIT = 10.0
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
-_AWAY = (*_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
-_DAMAGED = (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT)
+_STORAGE_FAULTS = (
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_READONLY,
+    sqlite3.SQLITE_NOTADB,
+    sqlite3.SQLITE_CORRUPT,
+)
 
 
 def _code(error: BaseException) -> int:
@@ -19,7 +24,11 @@ def _code(error: BaseException) -> int:
 
 
 def is_outage(error: BaseException) -> bool:
-    return _code(error) in (*_AWAY, *_DAMAGED)
+    return _code(error) in (*_BUSY, sqlite3.SQLITE_CANTOPEN, *_STORAGE_FAULTS)
+
+
+def is_storage_fault(error: BaseException) -> bool:
+    return _code(error) in _STORAGE_FAULTS
 
 
 def connect(path: Path, *, durable: bool, patient: bool = True) -> sqlite3.Connection:

@@ -1,6 +1,5 @@
 """A runner claims slices and runs their jobs, one at a time."""
 
-import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,7 +18,6 @@ from tokenbus.contracts.profile import Step
 
 T = TypeVar("T")
 _STRIKES = 5
-_PASSES_A_PING = re.compile("full|space|quota|read.?only|I/O|malformed|not a database", re.IGNORECASE)
 
 
 def session_of(runner: str) -> str:
@@ -83,7 +81,7 @@ class Runner:
 
     def is_to_blame(self, job: str, outage: OutageError, transaction: Transaction | None) -> bool:
         """A job that meets the same trouble again and again, in a database that is up, is no outage."""
-        if not transaction or outage.what != transaction.database.what or _PASSES_A_PING.search(outage.cause):
+        if not transaction or outage.what != transaction.database.what or outage.is_storage_fault:
             return False
         with suppress(OutageError):
             transaction.database.engine.dispose()

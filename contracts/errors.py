@@ -21,12 +21,17 @@ class DataError(TokenbusError):
 
 
 class OutageError(TokenbusError):
-    """A server or a disk cannot be used now. A worker waits for it and spends no retries."""
+    """A server or a disk cannot be used now. A worker waits for it and spends no retries.
 
-    def __init__(self, what: str, cause: str) -> None:
+    `is_storage_fault` marks a disk that is full, read-only or damaged. Its server still accepts connections,
+    so reaching it does not show that the outage is over.
+    """
+
+    def __init__(self, what: str, cause: str, *, is_storage_fault: bool = False) -> None:
         super().__init__(f"{what} is unavailable: {cause}")
         self.what = what
         self.cause = cause
+        self.is_storage_fault = is_storage_fault
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -42,11 +42,16 @@ class Server(ABC):
     def is_outage(self, error: BaseException) -> bool:
         """Whether a driver's error is the server's or the disk's fault, rather than the statement's."""
 
+    @abstractmethod
+    def is_storage_fault(self, error: BaseException) -> bool:
+        """Whether a driver's error says that the disk is full, read-only or damaged."""
+
     def outage(self, error: BaseException) -> OutageError | None:
         cause = error.orig if isinstance(error, DBAPIError) and error.orig else error
         if not self.is_outage(cause):
             return None
-        return OutageError(self.what, str(cause).strip().partition("\n")[0])
+        first_line = str(cause).strip().partition("\n")[0]
+        return OutageError(self.what, first_line, is_storage_fault=self.is_storage_fault(cause))
 
     @contextmanager
     def watched(self) -> Iterator[None]:

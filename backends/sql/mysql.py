@@ -7,12 +7,13 @@ from sqlalchemy import URL, create_engine, event, text
 from sqlalchemy.exc import OperationalError
 
 from tokenbus.backends.sql.database import RECEIPTS, Database
-from tokenbus.contracts.errors import require
+from tokenbus.contracts.errors import OutageError, require
 
 pymysql = require("pymysql", "mysql")
 
 # A full disk, too many connections, a refused login, no database, shutdown, read-only, a lost connection.
 _AWAY = {1021, 1040, 1044, 1045, 1049, 1053, 1114, 1290, 1698, 1927, 2002, 2003, 2006, 2013, 4031}
+_DISK_FULL = {1021, 1114}
 _LABELS = 4
 RECEIPTS.dialect_kwargs["mysql_engine"] = "InnoDB"  # another default engine might not roll back
 
@@ -39,6 +40,15 @@ class Target(Database):
         if isinstance(error, pymysql.InterfaceError):
             return True
         return isinstance(error, pymysql.Error) and bool(error.args) and error.args[0] in _AWAY
+
+    def is_storage_fault(self, error: BaseException) -> bool:
+        return isinstance(error, pymysql.Error) and bool(error.args) and error.args[0] in _DISK_FULL
+
+    def ping(self) -> None:
+        """Reach the server, and ask whether it is read-only: error 1290 stands for other options too."""
+        with self.watched(), self.engine.connect() as connection:
+            if connection.scalar(text("SELECT @@read_only")) not in (0, "OFF"):
+                raise OutageError(self.what, "it is read-only", is_storage_fault=True)
 
     def evict(self, session: str) -> None:
         with self.watched(), self.engine.connect() as connection:

@@ -27,6 +27,7 @@ _PATIENCE = {
 }
 # Connection, resources (a full disk), shutdown, I/O, a standby, and a session ended for idling.
 _AWAY = ("08", "53", "57P", "58", "25006", "25P03")
+_STORAGE_FAULTS = ("53100", "58030", "25006")  # a full disk, an I/O error, a standby
 
 
 def _engine(url: URL, session: str, **options: Any) -> Engine:
@@ -51,6 +52,10 @@ def _is_outage(error: BaseException) -> bool:
     return error.sqlstate.startswith(_AWAY) if error.sqlstate else isinstance(error, psycopg.OperationalError)
 
 
+def _is_storage_fault(error: BaseException) -> bool:
+    return isinstance(error, psycopg.Error) and error.sqlstate in _STORAGE_FAULTS
+
+
 def _driver(connection: Connection) -> "psycopg.Connection[Any]":
     driver: psycopg.Connection[Any] | None = connection.connection.driver_connection
     assert driver is not None
@@ -72,6 +77,9 @@ class Target(Database):
 
     def is_outage(self, error: BaseException) -> bool:
         return _is_outage(error)
+
+    def is_storage_fault(self, error: BaseException) -> bool:
+        return _is_storage_fault(error)
 
     def commit(self, connection: Connection, receipts: list[Receipt]) -> None:
         """Round trips are a small job's cost, so the receipt shares one with COMMIT and the next BEGIN."""
@@ -163,6 +171,9 @@ class LedgerHome(LedgerDatabase):
 
     def is_outage(self, error: BaseException) -> bool:
         return _is_outage(error)
+
+    def is_storage_fault(self, error: BaseException) -> bool:
+        return _is_storage_fault(error)
 
     def lock(self, connection: Connection) -> float:
         return float(_checked(_driver(connection).pgconn.exec_(self._lock.encode())).get_value(0, 0) or 0)

@@ -49,6 +49,9 @@ class Target(Database):
     def is_outage(self, error: BaseException) -> bool:
         return sqlite_file.is_outage(error)
 
+    def is_storage_fault(self, error: BaseException) -> bool:
+        return sqlite_file.is_storage_fault(error)
+
     def evict(self, session: str) -> None:
         """SQLite has no sessions: its locks end with the process, which the takeover kills."""
 
@@ -88,6 +91,9 @@ class LedgerHome(LedgerDatabase):
 
     def is_outage(self, error: BaseException) -> bool:
         return sqlite_file.is_outage(error)
+
+    def is_storage_fault(self, error: BaseException) -> bool:
+        return sqlite_file.is_storage_fault(error)
 
     def lock(self, connection: Connection) -> float:
         driver = connection.connection.driver_connection
