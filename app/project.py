@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from tokenbus import checks, operations, scaffold
 from tokenbus.backends.stores import Stores
@@ -56,6 +56,8 @@ class Project:
     """
 
     _staff: Callable[..., Staff] = Crew
+    _stand_ins: ClassVar[dict[Path, "Project"]] = {}
+    """The sandboxes that are running jobs, by folder. Each serves every Project of its folder meanwhile."""
 
     def __init__(self, source: Source = "tokenbus.toml") -> None:
         self.config = load(source)
@@ -67,6 +69,11 @@ class Project:
 
     @property
     def _session(self) -> _Session:
+        if (
+            self._stand_ins
+            and (stand_in := self._stand_ins.get(self.config.root.resolve(), self)) is not self
+        ):
+            return stand_in._session
         if (pid := os.getpid()) not in self._sessions:
             with self._opening:
                 if pid not in self._sessions:

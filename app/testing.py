@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 
 from tokenbus.backends.ledger.slices import Place
 from tokenbus.backends.stores import Stores
-from tokenbus.consumers.context import Context
+from tokenbus.consumers.context import Attempt, Context
 from tokenbus.consumers.inline import InlineCrew
 from tokenbus.consumers.job import Job
 from tokenbus.consumers.supervisor import Observer, Worker
@@ -59,7 +59,7 @@ def make_job(
     with opened(data, encoding) as payload:
         message = Message(counter - 1, int(time() * 1000), None, payload.read(), counter=counter)
     message.key, message.headers = None if key is None else key_bytes(key), header_list(headers or {})
-    job = _MadeJob(message, context, given_token=token, given_db=db)
+    job = _MadeJob(message, context, Attempt(), given_token=token, given_db=db)
     job.vars.update(vars or {})
     return job
 
@@ -117,8 +117,13 @@ class Sandbox(Project):
             raise UsageError(
                 f'the connection "{name}" is a server; pass Sandbox(connections={{"{name}": URL}})'
             )
-        with super()._worker(steps, processes, observer) as worker:
-            yield worker
+        root = self.config.root.resolve()
+        self._stand_ins[root] = self
+        try:
+            with super()._worker(steps, processes, observer) as worker:
+                yield worker
+        finally:
+            self._stand_ins.pop(root, None)
 
     def query(self, connection: str, sql: str) -> list[tuple[Any, ...]]:
         """Run one statement on a SQL connection, commit it, and give its rows."""

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from tokenbus.backends import sql
 from tokenbus.backends.bus import Bounds, Bus, TopicInfo, open_bus
-from tokenbus.backends.ledger import Ledger, files, history
+from tokenbus.backends.ledger import Ledger, files, history, location
 from tokenbus.backends.payloads import PayloadStore, new_name, open_store
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import OutageError, UsageError
@@ -39,6 +39,8 @@ class Stores:
         info, known = await asyncio.gather(
             self.bus.describe(topic), self.ledger.reading(history.bus_identity)
         )
+        if await self.ledger.reading(location.has_changed, self.config):
+            await self.ledger.writing(location.adopt, self.config)
         if not info or info.identity != known:
             await self._claim_namespace(topic)
         self._connected = True

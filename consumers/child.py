@@ -28,6 +28,7 @@ from tokenbus.contracts.profile import Step
 class Blame:
     """The job that a runner was ended for."""
 
+    epoch: int
     position: int
     span: int
     why: str
@@ -126,14 +127,14 @@ class Child:
             return self.blame
         if not slot.started:  # a fault of Tokenbus's own, which would come again and again
             why = "its runner crashed while it recorded the job; the worker's standard error has the cause"
-            return Blame(slot.position, slot.span, why) if code == 1 and slot.epoch else None
+            return Blame(slot.epoch, slot.position, slot.span, why) if code == 1 and slot.epoch else None
         how = (
             f"was killed by {signal.Signals(-code).name}"
             if -code in signal.valid_signals() and -code < 32
             else f"exited with status {code}"
         )
         hint = "; did the machine run out of memory?" if code == -signal.SIGKILL else ""
-        return Blame(slot.position, slot.span, f"the handler's process {how}{hint}")
+        return Blame(slot.epoch, slot.position, slot.span, f"the handler's process {how}{hint}")
 
     def close(self) -> None:
         self.kill()

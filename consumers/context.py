@@ -22,6 +22,12 @@ from tokenbus.producers.routes import Origin
 from tokenbus.producers.spool import TokenList
 
 
+class Attempt:
+    """One call of a handler. Once it has ended, its jobs can change nothing."""
+
+    ended = False
+
+
 class Context:
     def __init__(
         self,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from tokenbus.backends import host
 from tokenbus.backends.ledger import Tx, claims, outcomes
 from tokenbus.backends.ledger.outcomes import Failed
 from tokenbus.backends.stores import Stores
@@ -119,6 +120,8 @@ class Crew:
                         await self._died.wait()
                 self._died.clear()
                 ticks += 1
+                if ticks % 8 == 0:
+                    host.reap_orphans(spare={child.process.pid for child in self.children})
                 for child in list(self.children):
                     if child.process.poll() is not None:
                         self.children.remove(child)
@@ -152,10 +155,13 @@ class Crew:
         if not started or slot.started != started:
             return None
         if step.timeout and not waiting and now > started + step.timeout:
-            child.kill(Blame(position, span, f"the handler passed its timeout of {step.timeout:g} seconds"))
+            child.kill(
+                Blame(epoch, position, span, f"the handler passed its timeout of {step.timeout:g} seconds")
+            )
         elif step.memory_limit and child.memory() > step.memory_limit:
             child.kill(
                 Blame(
+                    epoch,
                     position,
                     span,
                     f"the handler passed its memory_limit of {step.memory_limit.human_readable(True)}",
@@ -199,7 +205,7 @@ class Crew:
 
     def _settle(self, tx: Tx, child: Child, step: Step, blame: Blame | None) -> outcomes.Told | None:
         told = None
-        piece = claims.held(tx, child.slot.epoch) if blame else None
+        piece = claims.held(tx, blame.epoch) if blame else None
         if blame and piece:
             piece.settle(blame.position)
         if blame and piece and piece.messages and piece.messages[0].offset == blame.position:

@@ -4,11 +4,16 @@ import asyncio
 import functools
 import importlib
 import inspect
+import os
+import re
 import sys
 import traceback
-from collections.abc import Callable
+import warnings
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from types import AsyncGeneratorType, GeneratorType
+from typing import Any, NoReturn
 
 from tokenbus.backends.ledger.outcomes import Failed
 from tokenbus.contracts.errors import TokenbusError, UsageError
@@ -17,6 +22,7 @@ from tokenbus.contracts.text import suggestion
 from tokenbus.producers.recode import explain
 
 Handler = Callable[[Any], Any]
+_YIELDS = "yields, so it would never run; put tokens in job.vars"
 _PLUMBING = ("tokenbus", "asyncio", "uvloop", "importlib", "_frozen_importlib", "_frozen_importlib_external")
 
 
@@ -37,6 +43,52 @@ def describe(error: BaseException, step: Step) -> Failed:
     if isinstance(error, UnicodeError) and (hint := explain(error, step.encoding)):
         message += f"\n{hint}"
     return Failed(message, trace(error))
+
+
+def _exit_forked_child(error: BaseException | None) -> NoReturn:
+    """End a process that a handler has forked, as a script would. It must not go on as a second runner."""
+    status = error.code if isinstance(error, SystemExit) else error
+    if not isinstance(status, int | None):
+        print(trace(status) if isinstance(status, BaseException) else status, file=sys.stderr)
+        status = 1
+    sys.stdout.flush()
+    os._exit(status or 0)
+
+
+def _minding_dropped_coroutines(function: Handler) -> Handler:
+    """Make the job fail if a decorator calls an async handler and throws its coroutine away.
+
+    Only Python's own warning tells that from a decorator that has run it, or has chosen not to call it.
+    """
+    inner = inspect.unwrap(function)
+    if inner is function or not inspect.iscoroutinefunction(inner):
+        return function
+    dropped: ContextVar[list[str]] = ContextVar("dropped")
+    usual_hook = sys.unraisablehook
+
+    def notice(unraisable: "sys.UnraisableHookArgs") -> None:
+        if getattr(unraisable.object, "cr_code", None) is inner.__code__:
+            dropped.get([]).append(str(unraisable.exc_value))
+        else:
+            usual_hook(unraisable)
+
+    async def awaited(result: Awaitable[Any]) -> Any:
+        dropped.set(found := list[str]())
+        return checked(await result, found)
+
+    def checked(result: Any, found: list[str]) -> Any:
+        if found:
+            raise UsageError(f"the handler's decorator neither returns nor awaits it: {found[0]}")
+        return result
+
+    def call(job: Any) -> Any:
+        dropped.set(found := list[str]())
+        result = checked(function(job), found)
+        return awaited(result) if inspect.isawaitable(result) else result
+
+    sys.unraisablehook = notice
+    warnings.filterwarnings("error", f"coroutine '{re.escape(inner.__qualname__)}'", RuntimeWarning)
+    return call
 
 
 class Handlers:
@@ -74,16 +126,28 @@ class Handlers:
             ) from None
         if not callable(function):
             raise UsageError(f"{where}: {step.handler} is no function")
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise UsageError(f"{where}: {step.handler} yields, so it would never run; put tokens in job.vars")
+        for layer in (function, inspect.unwrap(function)):
+            if inspect.isgeneratorfunction(layer) or inspect.isasyncgenfunction(layer):
+                raise UsageError(f"{where}: {step.handler} {_YIELDS}")
         return function
 
     def _plain(self, function: Handler) -> Handler:
+        process, function = os.getpid(), _minding_dropped_coroutines(function)
+
         def call(job: Any) -> None:
-            result = function(job)
-            if result is not None and inspect.isawaitable(result):  # also from behind a decorator
-                self._loop = self._loop or asyncio.new_event_loop()  # uvloop takes longer to enter
-                self._loop.run_until_complete(result)
+            try:
+                result = function(job)
+                while result is not None and inspect.isawaitable(result):  # also from behind a decorator
+                    self._loop = self._loop or asyncio.new_event_loop()  # uvloop takes longer to enter
+                    result = self._loop.run_until_complete(result)
+            except BaseException as error:
+                if os.getpid() != process:
+                    _exit_forked_child(error)
+                raise
+            if os.getpid() != process:
+                _exit_forked_child(None)
+            if isinstance(result, GeneratorType | AsyncGeneratorType):
+                raise UsageError(f"the handler {_YIELDS}")
 
         return call
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TextIO, TypeVar
 from msgspec import Struct
 from pydantic import BaseModel
 
-from tokenbus.consumers.context import Context, StepView
+from tokenbus.consumers.context import Attempt, Context, StepView
+from tokenbus.consumers.job_connection import ENDED
 from tokenbus.consumers.payload import Payload
 from tokenbus.contracts.errors import UsageError
 from tokenbus.contracts.messages import Headers, Message
@@ -28,6 +29,7 @@ class Job(Struct, eq=False, gc=False):
     # A batch makes hundreds of thousands of these a second, so all else is worked out when asked for.
     _message: Message
     _context: Context
+    _attempt: Attempt
     _vars: dict[str, Any] | None = None
 
     def __repr__(self) -> str:
@@ -126,6 +128,7 @@ class Job(Struct, eq=False, gc=False):
 
     def output(self) -> TextIO:
         """Open a new sheet for the routes with `content = "output"`."""
+        self._refuse_if_ended()
         return self._context.new_sheet(self._message)
 
     @property
@@ -133,7 +136,12 @@ class Job(Struct, eq=False, gc=False):
         """A connection to the profile's `transaction` database. What it writes takes effect exactly once."""
         if not self._context.transaction:
             raise UsageError(f'job.db needs transaction = "CONNECTION" in the profile "{self.profile}"')
+        self._refuse_if_ended()
         return self._context.transaction.begin()
+
+    def _refuse_if_ended(self) -> None:
+        if self._attempt.ended:
+            raise UsageError(ENDED)
 
     @property
     def step(self) -> StepView:

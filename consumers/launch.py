@@ -117,7 +117,3 @@ def _become_runner(own: socket.socket, supervisors: socket.socket, modules: tupl
         traceback.print_exc()
     finally:
         os._exit(1)
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

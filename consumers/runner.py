@@ -124,6 +124,7 @@ class Runner:
 
     def _run(self, claim: claims.Claim) -> None:
         slot, step = self.slot, self.steps[claim.place.grp]
+        slot.position, slot.span = claim.messages[0].offset, 1  # first, or it would be another claim's
         slot.lease, slot.epoch, slot.step = step.lease, claim.epoch, list(self.steps).index(step.topic)
         if claim.retried != self._retried and claim.retried and self.handlers.changed():
             self.restart(claim)

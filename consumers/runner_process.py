@@ -6,6 +6,7 @@ import fcntl
 import importlib
 import io
 import mmap
+import multiprocessing.util
 import os
 import pickle
 import select
@@ -26,6 +27,8 @@ from tokenbus.consumers.runner import Runner
 from tokenbus.consumers.slot import IMPORTING, Slot, clock
 from tokenbus.contracts.errors import TokenbusError
 
+_EXIT_SECONDS = 30
+
 
 def _die() -> NoReturn:
     """With whatever the handler has started."""
@@ -33,8 +36,17 @@ def _die() -> NoReturn:
     raise AssertionError
 
 
+def _end_child_processes() -> None:
+    """End the handlers' pools and processes, for which `multiprocessing` would wait for ever."""
+    for child in multiprocessing.active_children():
+        if not child.daemon:  # it ends those by itself
+            child.kill()
+
+
 def _leave() -> NoReturn:
-    atexit._run_exitfuncs()  # a handler's stray threads must not keep the process
+    """Run the exit functions, for a limited time, and end without waiting for the handlers' threads."""
+    faulthandler.dump_traceback_later(_EXIT_SECONDS, exit=True, file=sys.__stderr__ or 2)
+    atexit._run_exitfuncs()
     sys.stdout.flush()
     os._exit(0)
 
@@ -111,6 +123,7 @@ def main(*modules: str) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _note_signal)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    atexit.register(_end_child_processes)  # it runs after the handlers' own, and before multiprocessing's
     faulthandler.enable()
     if isinstance(sys.stdout, io.TextIOWrapper):  # under LANG=C, printing "é" must not fail a job
         sys.stdout.reconfigure(errors="backslashreplace")

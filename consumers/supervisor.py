@@ -10,10 +10,11 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Protocol
 
+from tokenbus.backends import host
 from tokenbus.backends.ledger import Tx, claims, cursors, outbox, reports, workers
 from tokenbus.backends.processes import Identity
 from tokenbus.backends.stores import Stores
-from tokenbus.consumers import chores, launch
+from tokenbus.consumers import chores
 from tokenbus.consumers.intake import Intake
 from tokenbus.consumers.outages import Outages
 from tokenbus.consumers.slot import clock
@@ -83,7 +84,7 @@ class Worker:
         self.stores, self.steps, self.name = stores, steps, secrets.token_hex(8)
         self.outages = Outages(stores.config)
         self.observer = observer or Observer()
-        self._crew = staff(stores, steps, self.name, processes or launch.cores(), self._heard)
+        self._crew = staff(stores, steps, self.name, processes or host.cores(), self._heard)
         self._relay = Relay(stores, self.name)
         self._by_group = {step.topic: step for step in steps}
         self._subscriptions = [(step.topic, topic) for step in steps for topic in step.topics]

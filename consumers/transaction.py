@@ -4,25 +4,20 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-from sqlalchemy import Connection, event, inspect, select
+from sqlalchemy import Connection, PoolProxiedConnection, event, inspect, select
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.exc import DBAPIError
 
 from tokenbus.backends.sql.database import RECEIPTS, Database, Receipt, in_parts
+from tokenbus.consumers.job_connection import JobConnection
 from tokenbus.contracts.errors import OutageError, TokenbusError, UsageError
-
-
-class _JobConnection(Connection):
-    def commit(self) -> None:
-        raise UsageError(
-            "job.db is committed when the handler returns, together with its receipt; remove the commit()"
-        )
 
 
 class Transaction:
     def __init__(self, database: Database, off_the_clock: Callable[[], AbstractContextManager[None]]) -> None:
         self.database, self._off_the_clock = database, off_the_clock
-        self._connection: Connection | None = None
+        self._pooled: PoolProxiedConnection | None = None
+        self._connection: JobConnection | None = None
         self._has_table = False
         self._raised: BaseException | None = None
         event.listen(database.engine, "handle_error", self._remember)
@@ -30,13 +25,16 @@ class Transaction:
     def _remember(self, context: ExceptionContext) -> None:
         self._raised = context.sqlalchemy_exception
 
-    def begin(self) -> Connection:
+    def begin(self) -> JobConnection:
         connection = self._connection
         if connection is None or not connection.in_transaction():
             if connection is not None and connection.closed:
                 raise UsageError("job.db was closed, which undid what the handler wrote; leave it open")
             with self.database.watched(), self._off_the_clock():  # SQLite waits for its lock here
-                connection = self._connection = connection or _JobConnection(self.database.engine)
+                self._pooled = self._pooled or self.database.engine.raw_connection()
+                connection = self._connection = connection or JobConnection(
+                    self.database.engine, self._pooled
+                )
                 connection.begin()
         assert connection is not None
         return connection
@@ -75,8 +73,11 @@ class Transaction:
         connection = self.begin()
         if connection.invalidated:
             raise OutageError(self.database.what, "the connection was lost")
-        with self.database.watched():
+        with self.database.watched(), connection.busy:
+            connection.loan.close_cursors()
             self.database.commit(connection, receipts)
+            connection.revoke()
+        self._connection = None
 
     def outage(self, causes: Sequence[BaseException], *, trusted: bool) -> OutageError | None:
         """The outage of this database that a handler's error comes down to, however it was wrapped.
@@ -98,13 +99,15 @@ class Transaction:
     def abort(self) -> None:
         """Drop the connection, and with it whatever state a failed handler left it in."""
         connection, self._connection = self._connection, None
-        if connection is not None and not connection.closed:
-            connection.invalidate()
-            connection.close()
+        pooled, self._pooled = self._pooled, None
+        if connection is not None:
+            connection.revoke()
+        if pooled is not None and pooled.is_valid:
+            pooled.invalidate()
 
     def forget(self, jobs: Sequence[str]) -> None:
         """End a turn: delete the receipts whose jobs the ledger has on disk. One that stays does no harm."""
-        if not jobs and not (self._connection and self._connection.in_transaction()):
+        if not jobs:
             return
         with suppress(OutageError, DBAPIError):
             try:

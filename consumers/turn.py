@@ -20,7 +20,7 @@ from tokenbus.backends.ledger import Tx, claims, fanouts, files, outcomes
 from tokenbus.backends.ledger.claims import Claim
 from tokenbus.backends.ledger.outcomes import Failed
 from tokenbus.backends.ledger.slices import Slice
-from tokenbus.consumers.context import Context
+from tokenbus.consumers.context import Attempt, Context
 from tokenbus.consumers.handlers import describe
 from tokenbus.consumers.job import Job
 from tokenbus.consumers.payload import Payload
@@ -191,13 +191,17 @@ class Turn:
             plans = {offset: _decode_plan(plan) for offset, plan in found.items() if plan}
             if not (group := [message for message in group if message.offset not in found]):
                 return plans
-        jobs = list(map(Job, group, repeat(context)))
+        attempt = Attempt()
+        jobs = list(map(Job, group, repeat(context), repeat(attempt)))
         started = slot.started = self._runner.mind_lease()
-        handler(jobs.copy() if step.batch else jobs[0])
-        if step.routes or (step.mongo_import and jobs[0].step.closes):
-            plans |= {
-                message.offset: self._prepare(message, job) for message, job in zip(group, jobs, strict=True)
-            }
+        try:
+            handler(jobs.copy() if step.batch else jobs[0])
+            if step.routes or (step.mongo_import and jobs[0].step.closes):
+                plans |= {
+                    each.offset: self._prepare(each, job) for each, job in zip(group, jobs, strict=True)
+                }
+        finally:
+            attempt.ended = True
         slot.started = 0
         self.tally.seconds.append(clock() - started)
         if context.views:

@@ -56,11 +56,12 @@ def open_project() -> "Project":
 def with_runners(processes: int | None) -> Iterator["Project"]:
     """The project, for a command that runs jobs."""
     project = open_project()
+    from tokenbus.backends import host
     from tokenbus.backends.ledger import Ledger
     from tokenbus.consumers import launch
 
     Ledger(project.config)  # loads its driver once for all processes, and connects to nothing
-    with launch.head_start(processes or launch.cores()):
+    with launch.head_start(processes or host.cores()):
         yield project
 
 

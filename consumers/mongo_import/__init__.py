@@ -1,10 +1,10 @@
 """The MongoDB import: three handlers (`steps`) and what they are made of."""
 
-from tokenbus.consumers import launch
+from tokenbus.backends import host
 
 STEPS = f"{__name__}.steps"
 
 
 def default_processes(target: str) -> int:
     """For an import with no project file. SQLite takes one writer, and a server only so many connections."""
-    return 1 if target.startswith("sqlite") else min(launch.cores(), 8)
+    return 1 if target.startswith("sqlite") else min(host.cores(), 8)
