@@ -14,6 +14,17 @@ from tests.servers.mariadb import MariaDB
 from tests.servers.mongodb import MongoDB
 from tests.servers.postgresql import PostgreSQL
 from tests.servers.programs import Unavailable
+from tests.servers.proxy import Proxy
 from tests.servers.s3 import S3
 
-__all__ = ["S3", "Kafka", "KafkaCluster", "MariaDB", "MongoDB", "PostgreSQL", "Server", "Unavailable"]
+__all__ = [
+    "S3",
+    "Kafka",
+    "KafkaCluster",
+    "MariaDB",
+    "MongoDB",
+    "PostgreSQL",
+    "Proxy",
+    "Server",
+    "Unavailable",
+]
