@@ -129,7 +129,8 @@ class Ledger:
         from tokenbus.backends.ledger import tables
 
         try:
-            with self._locked(connection):  # so that workers can start at once
+            with self._committed(connection):
+                self._database.lock(connection)  # so that workers can start at once
                 self._database.prepare(connection)
                 if inspect(connection).has_table("alembic_version"):
                     _migrate(connection)
@@ -141,9 +142,10 @@ class Ledger:
             ) from None
 
     @contextmanager
-    def _locked(self, connection: Connection) -> Iterator[float]:
+    def _committed(self, connection: Connection) -> Iterator[None]:
+        """Commit the transaction that the block begins, unless the block fails."""
         try:
-            yield self._database.lock(connection)
+            yield
             Tx(connection, self._database).run("COMMIT")
         except BaseException:
             connection.invalidate()  # which rolls back, whatever state it is in
@@ -162,13 +164,14 @@ class Ledger:
     @contextmanager
     def write(self) -> Iterator[Tx]:
         """The only structural transaction while it lasts, and on disk when it ends."""
-        with self._connection() as connection, self._locked(connection) as now:
-            yield Tx(connection, self._database, now)
+        with self._connection() as connection, self._committed(connection):
+            yield Tx(connection, self._database, self._database.lock(connection))
 
     @contextmanager
     def read(self) -> Iterator[Tx]:
-        """Statements that take no lock, each on its own."""
-        with self._connection() as connection:
+        """Begin a transaction that takes no lock, and whose statements all see the same snapshot."""
+        with self._connection() as connection, self._committed(connection):
+            self._database.begin_read(connection)
             yield Tx(connection, self._database)
 
     async def writing(self, work: Callable[Concatenate[Tx, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:

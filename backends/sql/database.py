@@ -94,6 +94,10 @@ class LedgerDatabase(Server):
         """Begin a durable transaction, the only one to change the ledger's structure. Gives the time."""
 
     @abstractmethod
+    def begin_read(self, connection: Connection) -> None:
+        """Begin a transaction that reads one snapshot."""
+
+    @abstractmethod
     def execute(self, connection: PoolProxiedConnection, sql: str, values: dict[str, Any]) -> list[Any]:
         """Run a statement with `:name` and `IN :name`. Its rows are named tuples."""
 

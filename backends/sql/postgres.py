@@ -28,6 +28,10 @@ _PATIENCE = {
 # Connection, resources (a full disk), shutdown, I/O, a standby, and a session ended for idling.
 _AWAY = ("08", "53", "57P", "58", "25006", "25P03")
 _STORAGE_FAULTS = ("53100", "58030", "25006")  # a full disk, an I/O error, a standby
+# A read holds no lock that others wait for, so it may pause for longer than a write.
+_BEGIN_READ = (
+    b"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL idle_in_transaction_session_timeout = 60000"
+)
 
 
 def _engine(url: URL, session: str, **options: Any) -> Engine:
@@ -177,6 +181,9 @@ class LedgerHome(LedgerDatabase):
 
     def lock(self, connection: Connection) -> float:
         return float(_checked(_driver(connection).pgconn.exec_(self._lock.encode())).get_value(0, 0) or 0)
+
+    def begin_read(self, connection: Connection) -> None:
+        _checked(_driver(connection).pgconn.exec_(_BEGIN_READ))
 
     def execute(self, connection: PoolProxiedConnection, sql: str, values: dict[str, Any]) -> list[Any]:
         if not (session := connection.info.get(_Session)):

@@ -101,6 +101,9 @@ class LedgerHome(LedgerDatabase):
         sqlite_file.execute(driver, "BEGIN IMMEDIATE")
         return time.time()
 
+    def begin_read(self, connection: Connection) -> None:
+        connection.connection.cursor().execute("BEGIN")
+
     def execute(self, connection: PoolProxiedConnection, sql: str, values: dict[str, Any]) -> list[Any]:
         cursor = connection.cursor()
         cursor.execute(*_spread(sql, values))
