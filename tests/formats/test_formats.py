@@ -1,4 +1,4 @@
-"""What each release has stored opens whole. `python -m tests.formats` adds a release's archive."""
+"""What each release has stored opens whole. `python -m tests.formats` adds a release's archives."""
 
 import shutil
 import sqlite3
@@ -69,17 +69,22 @@ def test_the_imports_of_a_release_go_on(tmp_path, mongo, monkeypatch, release):
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_migrated_ledger_has_the_tables_of_a_new_one(tmp_path, release):
-    def tables(file):
-        with closing(Ledger(Config(ledger=f"sqlite:///{file}"))) as ledger, ledger.read() as tx:
-            columns = tx.all(
-                "SELECT t.name, c.name, c.type, c.dflt_value, c.pk"
+    def tables(folder):
+        with Project(folder) as project:
+            project.status()
+        with closing(sqlite3.connect(folder / ".tokenbus/ledger.db")) as ledger:
+            columns = ledger.execute(
+                'SELECT t.name, c.name, c.type, c."notnull", c.dflt_value, c.pk'
                 " FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"
-            )
-            indexes = tx.all("SELECT name, sql FROM sqlite_master WHERE type = 'index'")
+            ).fetchall()
+            indexes = ledger.execute("SELECT name, sql FROM sqlite_master WHERE type = 'index'").fetchall()
         return {*columns, *((name, *(sql or "").split()) for name, sql in indexes)}
 
-    unpack(release, tmp_path)
-    assert tables(tmp_path / ".tokenbus/ledger.db") == tables(tmp_path / "new.db")
+    old, new = tmp_path / "old", tmp_path / "new"
+    unpack(release, old)
+    new.mkdir()
+    (new / "tokenbus.toml").touch()
+    assert tables(old) == tables(new)
 
 
 @pytest.mark.parametrize(
