@@ -1,9 +1,12 @@
 """`check`: everything that a worker would need, tried once."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 
 from tokenbus import operations
+from tokenbus.backends.bus import Access
+from tokenbus.backends.ledger import history
 from tokenbus.backends.stores import Stores
 from tokenbus.consumers.supervisor import Staff, Worker
 from tokenbus.contracts.errors import TokenbusError, UsageError
@@ -42,7 +45,13 @@ async def check(stores: Stores, staff: Callable[..., Staff], *, offline: bool) -
     trials: list[Awaitable[list[str]]] = [handlers()]
     if not offline:
         used = dict.fromkeys(step.transaction for step in steps if step.transaction)
-        trials += [bus_and_ledger(), payloads(), *map(database, used), *map(collection, imports)]
+        trials += [
+            bus_and_ledger(),
+            _permissions(stores),
+            payloads(),
+            *map(database, used),
+            *map(collection, imports),
+        ]
     found, errors = [], []
     for result in await asyncio.gather(*trials, return_exceptions=True):
         if isinstance(result, TokenbusError):
@@ -55,3 +64,30 @@ async def check(stores: Stores, staff: Callable[..., Staff], *, offline: bool) -
         kind = UsageError if any(isinstance(error, UsageError) for error in errors) else TokenbusError
         raise kind(config.redact("\n".join(dict.fromkeys(map(str, errors)))))
     return found
+
+
+async def _permissions(stores: Stores) -> list[str]:
+    """Raise all that the bus would refuse a worker. What only trimming and lag need is a warning."""
+    config, bus = stores.config, stores.bus
+    wanted: dict[str, set[Access]] = defaultdict(lambda: {"Create", "Delete"})
+    for step in config.steps.values():
+        for topic in step.topics:
+            wanted[topic].add("Read")
+        for topic in (step.topic, *(route.topic for route in step.routes if route.topic)):
+            wanted[topic].add("Write")
+    wanted[f"{config.prefix}_ledger"] = {"Create", "Read", "Write"}
+    own = await stores.ledger.reading(history.own_topics)
+    errors: list[str] = []
+    warnings: list[str] = []
+    for topic, accesses in wanted.items():
+        refused = await bus.refusals(topic, accesses)
+        untrimmed = refused.pop("Delete", None)
+        errors += map(str, refused.values())
+        if untrimmed and (topic in own or not await bus.describe(topic)):
+            warnings.append(f"warning: {untrimmed}; its old records will stay")
+    for step in config.steps.values():
+        if refusal := await bus.commit_refusal(step.topic, step.topic):
+            warnings.append(f"warning: {refusal}; jobs will run, but Kafka's tools will show no lag")
+    if errors:
+        raise TokenbusError("\n".join(errors + warnings))
+    return warnings

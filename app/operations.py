@@ -1,6 +1,5 @@
 """`status`, `retry`, `skip` and `cancel`: from what a user names to the ledger and the bus."""
 
-import asyncio
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -29,7 +28,7 @@ async def status(stores: Stores, only: Collection[str] | None = None) -> Status:
     topics = list({topic for each in groups.values() for topic in each})
     bounds: dict[str, dict[int, Bounds]] = {}
     try:
-        bounds = dict(zip(topics, await asyncio.gather(*map(stores.bus.bounds, topics)), strict=True))
+        bounds = await stores.visible_bounds(topics)
     except OutageError as error:
         outage = config.redact(str(error))
 
@@ -45,7 +44,15 @@ async def status(stores: Stores, only: Collection[str] | None = None) -> Status:
             for topic in groups.get(step.topic, ())
             if topic not in step.topics
         ]
-        return Status(runs=list(filter(None, runs)), groups=found, warnings=warnings, outage=outage)
+        failed, failures = reports.refused_publications(tx, config)
+        return Status(
+            runs=list(filter(None, runs)),
+            groups=found,
+            failed=failed,
+            failures=failures,
+            warnings=warnings,
+            outage=outage,
+        )
 
     return await stores.ledger.reading(read)
 
@@ -124,9 +131,9 @@ async def _cancel_groups(stores: Stores, selection: control.Selection) -> int:
     await stores.connect()
     topics = await stores.ledger.reading(reports.groups, config)
     ends = {
-        (group, topic): {part: bounds.end for part, bounds in (await stores.bus.bounds(topic)).items()}
+        (group, topic): {part: bounds.end for part, bounds in partitions.items()}
         for group in selection.groups
-        for topic in topics[group]
+        for topic, partitions in (await stores.visible_bounds(topics[group])).items()
         if not group.endswith("._finish")  # an import's closing jobs still run, since they clean up
     }
     count = await stores.ledger.writing(control.cancel_groups, selection, ends)

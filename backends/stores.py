@@ -1,13 +1,13 @@
 """A project's three stores, and what needs more than one of them."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import aclosing, contextmanager
 from functools import cached_property
 from typing import BinaryIO
 
 from tokenbus.backends import sql
-from tokenbus.backends.bus import Bounds, Bus, TopicInfo, open_bus
+from tokenbus.backends.bus import Bounds, Bus, RefusedError, TopicInfo, open_bus
 from tokenbus.backends.ledger import Ledger, files, history, location
 from tokenbus.backends.payloads import PayloadStore, new_name, open_store
 from tokenbus.contracts.config import Config
@@ -80,6 +80,17 @@ class Stores:
         if created:
             await self.ledger.writing(history.remember_topic, topic, info.identity)
         return info
+
+    async def visible_bounds(self, topics: Iterable[str]) -> dict[str, dict[int, Bounds]]:
+        """The bounds of each topic. One that the bus refuses to describe has none, like a missing one."""
+
+        async def bounds(topic: str) -> tuple[str, dict[int, Bounds]]:
+            try:
+                return topic, await self.bus.bounds(topic)
+            except RefusedError:
+                return topic, {}
+
+        return dict(await asyncio.gather(*map(bounds, topics)))
 
     @contextmanager
     def new_file(self, kind: str, holder: str) -> Iterator[tuple[str, BinaryIO]]:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 
+from tokenbus.backends.bus import RefusedError
 from tokenbus.backends.ledger import Tx, fanouts, files, history, replays, workers
 from tokenbus.backends.stores import Stores
 from tokenbus.consumers.child import kill_stray
@@ -68,18 +69,30 @@ async def tidy(stores: Stores) -> None:
 
 async def prune(stores: Stores) -> None:
     """Forget runs and messages that are finished and older than `history_days`."""
-    ledger, bus = stores.ledger, stores.bus
+    ledger = stores.ledger
     before = await ledger.reading(lambda tx: tx.now) - stores.config.history_days * 86400
     for topic, identity in (await ledger.reading(history.own_topics)).items():
-        if (info := await bus.describe(topic)) and info.identity == identity:
-            limits = await ledger.reading(
-                history.finished_before, topic, await bus.offsets_at(topic, int(before * 1000))
-            )
-            bounds = await bus.bounds(topic)
-            if limits := {
-                part: limit for part, limit in limits.items() if part in bounds and limit > bounds[part].start
-            }:
-                await ledger.writing(history.mark_trimmed, topic, before)
-                await bus.trim(topic, limits)
+        try:
+            await _trim(stores, topic, identity, before)
+        except RefusedError as refusal:
+            log.warning("%s; its old records stay", refusal)
     while await ledger.writing(history.prune, before):
         await asyncio.sleep(0.005)  # lets runners at the lock
+
+
+async def _trim(stores: Stores, topic: str, identity: str, before: float) -> None:
+    """Delete a topic's records that are finished and older than this time."""
+    ledger, bus = stores.ledger, stores.bus
+    if not (info := await bus.describe(topic)) or info.identity != identity:
+        return
+    limits = await ledger.reading(
+        history.finished_before, topic, await bus.offsets_at(topic, int(before * 1000))
+    )
+    bounds = await bus.bounds(topic)
+    if limits := {
+        part: limit for part, limit in limits.items() if part in bounds and limit > bounds[part].start
+    }:
+        # This deletes nothing. It meets a refusal before the ledger tells replays that the records are gone.
+        await bus.trim(topic, {part: bounds[part].start for part in limits})
+        await ledger.writing(history.mark_trimmed, topic, before)
+        await bus.trim(topic, limits)

@@ -1,12 +1,13 @@
 """The intake copies one topic into the ledger for one group, while runners are short of work."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from tokenbus.backends.bus import Fetched, OutOfRangeError, Reader, TopicInfo
-from tokenbus.backends.ledger import cursors
+from tokenbus.backends.bus import Fetched, OutOfRangeError, Reader, RefusedError, TopicInfo
+from tokenbus.backends.ledger import cursors, refusals
 from tokenbus.backends.ledger.slices import Place
 from tokenbus.backends.stores import Stores
 from tokenbus.consumers.outages import Outages
@@ -14,7 +15,10 @@ from tokenbus.contracts import messages
 from tokenbus.contracts.errors import OutageError
 from tokenbus.contracts.profile import Step
 
+log = logging.getLogger("tokenbus")
 _LOOK_SECONDS = 5
+_REFUSED_READ_SECONDS, _REFUSED_COMMIT_SECONDS = 3, 30
+"""How long to wait before asking again for what the bus has refused."""
 _COMMIT_SECONDS = 1
 _RECOMMIT_SECONDS = 3600  # Kafka forgets the offsets of a group that it does not hear from
 _PLENTY = 2000
@@ -35,13 +39,40 @@ class Intake:
         self._positions: dict[int, int] = {}
         self._committed: dict[int, int] = {}
         self._foothold: list[int] = []
+        self._read_refusal: str | None = None
+        self._commit_refusal: str | None = None
         self.placed = asyncio.Event()
 
     async def run(self, outages: Outages) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_committing(outages))
             while True:
-                await outages.persist(lambda: self._read(outages), witness=self)
+                await outages.persist(lambda: self._read_unless_refused(outages), witness=self)
+
+    async def _read_unless_refused(self, outages: Outages) -> None:
+        """Read. A refusal is recorded for `status` and stops only this subscription, until it is lifted."""
+        try:
+            await self._read(outages)
+        except RefusedError as refusal:
+            outages.over(self)
+            error = self._stores.config.redact(str(refusal))
+            await self._stores.ledger.writing(refusals.refuse_read, self._step.topic, self._topic, error)
+            if error != self._read_refusal:
+                facts = {"profile": self._step.name, "topic": self._topic, "error": error, "state": "held"}
+                message = 'profile "%s": %s (it reads on by itself once that is fixed)'
+                log.error(message, self._step.name, error, extra={"facts": facts})
+            self._read_refusal = error
+            self._queued(False)
+            await asyncio.sleep(_REFUSED_READ_SECONDS)
+
+    async def _end_refusal(self) -> None:
+        """Forget a recorded refusal, which may be that of an earlier reader, after a poll that worked."""
+        ledger, group = self._stores.ledger, self._step.topic
+        if await ledger.reading(refusals.reads, [group]):
+            await ledger.writing(refusals.forget_reads, [group], self._topic)
+        if self._read_refusal:
+            log.info('profile "%s" reads the topic "%s" again', self._step.name, self._topic)
+        self._read_refusal = None
 
     async def open(self) -> TopicInfo:
         stores, group, topic = self._stores, self._step.topic, self._topic
@@ -95,7 +126,7 @@ class Intake:
         try:
             info = await self.open()
             outages.over(self)
-            crowded, unchecked = set[int](), _PLENTY
+            crowded, unchecked, has_polled = set[int](), _PLENTY, False
             looked = took = time.monotonic()
             while True:
                 if crowded or unchecked >= _PLENTY:
@@ -110,8 +141,12 @@ class Intake:
                     await asyncio.sleep(wait)
                 elif (count := await self.take(info, partitions, wait)) is None:
                     return
-                elif count:
-                    unchecked, took = unchecked + max(count, 100), time.monotonic()
+                else:
+                    if count:
+                        unchecked, took = unchecked + max(count, 100), time.monotonic()
+                    if not has_polled and (count or not crowded):  # a short wait may end before the answer
+                        await self._end_refusal()
+                        has_polled = True
                 if time.monotonic() > looked + _LOOK_SECONDS - 0.1:  # in an outage, a poll only looks idle
                     if await self._stores.bus.describe(self._topic) != info:
                         return
@@ -127,13 +162,19 @@ class Intake:
                 cursors.unfinished_from, self._step.topic, self._topic
             )
             if offsets != self._committed:
-                await reader.commit(offsets)
-                self._committed = offsets
+                try:
+                    await reader.commit(offsets)
+                except RefusedError as refusal:
+                    if str(refusal) not in (self._commit_refusal, self._read_refusal):
+                        log.warning("%s; jobs run all the same, but Kafka's tools show no lag", refusal)
+                    self._commit_refusal = str(refusal)
+                else:
+                    self._committed, self._commit_refusal = offsets, None
 
     async def _keep_committing(self, outages: Outages) -> None:
         while True:
             for _ in range(_RECOMMIT_SECONDS // _COMMIT_SECONDS):
-                await asyncio.sleep(_COMMIT_SECONDS)
+                await asyncio.sleep(_REFUSED_COMMIT_SECONDS if self._commit_refusal else _COMMIT_SECONDS)
                 await outages.persist(self.commit)
             self._committed = {}
 

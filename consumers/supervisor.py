@@ -11,7 +11,8 @@ from functools import partial
 from typing import Any, Protocol
 
 from tokenbus.backends import host
-from tokenbus.backends.ledger import Tx, claims, cursors, outbox, reports, workers
+from tokenbus.backends.bus import RefusedError
+from tokenbus.backends.ledger import Tx, claims, cursors, outbox, refusals, reports, workers
 from tokenbus.backends.processes import Identity
 from tokenbus.backends.stores import Stores
 from tokenbus.consumers import chores
@@ -206,7 +207,8 @@ class Worker:
         async with asyncio.TaskGroup() as tasks:
             # Before the first write, since a frozen worker may hold the ledger's lock.
             tasks.create_task(self._every(min(0.5, self._lease / 5), lambda: self._take_over(began)))
-            await self.outages.persist(lambda: ledger.writing(cursors.subscribe, list(self.steps)))
+            await self.outages.persist(lambda: ledger.writing(self._subscribe))
+            await self.outages.persist(self._relay.log_refused_publications)
             tasks.create_task(self._every(self._lease / 10, lambda: self._heartbeat(tasks), witness=self))
             tasks.create_task(self._every(0, self._look))
             tasks.create_task(self._keep_sending())
@@ -216,6 +218,10 @@ class Worker:
             self._crew.hire(everyone=True)
             await asyncio.sleep(5)
             await self._every(_PRUNE_SECONDS, lambda: chores.prune(self.stores))
+
+    def _subscribe(self, tx: Tx) -> None:
+        cursors.subscribe(tx, list(self.steps))
+        refusals.forget_reads(tx, self._by_group)  # they may have been lifted; if not, they are met again
 
     async def _every(self, seconds: float, work: Callable[[], Awaitable[None]], witness: Any = None) -> None:
         while True:
@@ -306,7 +312,10 @@ class Worker:
         if (rest := await self.stores.ledger.writing(reports.at_rest, self._subscriptions)) is None:
             return False
         for (_, topic), (identity, full, positions) in rest.items():
-            info, bounds = await self.stores.bus.describe(topic), await self.stores.bus.bounds(topic)
+            try:
+                info, bounds = await self.stores.bus.describe(topic), await self.stores.bus.bounds(topic)
+            except RefusedError:  # its intake is about to record that
+                return False
             if (identity is None or info is not None) and (info is None or info.identity != identity):
                 return False
             if any(positions.get(part) != end for part, (_, end) in bounds.items() if part not in full):

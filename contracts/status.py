@@ -19,8 +19,9 @@ class JobStatus(Report):
     profile: str
     run: str | None
     topic: str
-    partition: int
-    offset: int
+    partition: int | None
+    offset: int | None
+    """The partition and the offset are None for what the bus has refused."""
     key: str | None
     counter: int | None
     total: int | None
@@ -31,6 +32,8 @@ class JobStatus(Report):
 
 
 class Failure(JobStatus):
+    """A failed job, or something that the bus has refused."""
+
     state: Literal["held", "dead", "retrying"]
     """It holds its key, is a dead letter, or waits for its next retry."""
     error: str
@@ -39,6 +42,10 @@ class Failure(JobStatus):
     """The messages in the ledger that wait behind it."""
     command: str
     """The command that lets it run again."""
+    refused: Literal["send", "read"] | None = None
+    """The bus refuses to take a fan-out for `topic`, or to let the profile read `topic`."""
+    span: int = 1
+    """How many jobs or records `skip` passes over."""
 
 
 class StepProgress(Report):
@@ -94,13 +101,17 @@ class GroupStatus(Report):
 class Status(Report):
     runs: list[RunStatus]
     groups: list[GroupStatus]
+    failed: int = 0
+    """The fan-outs that the bus has refused and that belong to no profile, since `publish` made them."""
+    failures: list[Failure] = []
+    """The oldest of those."""
     warnings: list[str] = []
     outage: str | None = None
     """Why the report is not whole."""
 
     @property
     def ok(self) -> bool:
-        return not self.outage and not any(group.failed for group in self.groups)
+        return not self.outage and not self.failed and not any(group.failed for group in self.groups)
 
 
 class Replay(Report):

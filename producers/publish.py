@@ -6,6 +6,7 @@ import os
 import random
 import re
 import secrets
+import shlex
 import shutil
 import time
 from collections.abc import Iterable, Mapping
@@ -18,21 +19,24 @@ from msgspec.structs import replace
 from pydantic import BaseModel
 
 from tokenbus.backends import tracing
-from tokenbus.backends.ledger import Tx, cursors, fanouts, files
+from tokenbus.backends.bus import RefusedError
+from tokenbus.backends.ledger import Tx, cursors, fanouts, files, refusals
 from tokenbus.backends.processes import Identity
 from tokenbus.backends.stores import Stores
 from tokenbus.contracts import limits, messages, variables
-from tokenbus.contracts.errors import DataError, UsageError
+from tokenbus.contracts.errors import DataError, OutageError, UsageError
 from tokenbus.contracts.fanout import FanOut, Target, derive_id
 from tokenbus.contracts.profile import TOPIC
 from tokenbus.producers import spool
 from tokenbus.producers.lines import read_lines
-from tokenbus.producers.relay import Relay, partition_of
+from tokenbus.producers.relay import Relay
+from tokenbus.producers.rounds import partition_of
 
 Data = bytes | str | os.PathLike[str] | IO[bytes] | BaseModel | Mapping[str, Any] | list[Any] | None
 """Bytes, text, a file's path, an open binary file, or something to write as JSON."""
 Tokens = Iterable[Any] | os.PathLike[str] | IO[bytes]
 """JSON values, text to cut at `;`, or a file with one token a line."""
+_DELAYED_KEYS_SECONDS, _LEDGER_OUTAGE_SECONDS = 1, 30
 
 
 @dataclass
@@ -98,6 +102,8 @@ class Publisher:
     def __init__(self, stores: Stores) -> None:
         self._stores, self._config = stores, stores.config
         self._relay = Relay(stores, f"publisher-{secrets.token_hex(6)}")
+        self._delayed_keys: dict[str, tuple[float, set[bytes]]] = {}
+        """For each topic: until when this is trusted, and the keys that wait for a refused fan-out."""
 
     @cached_property
     def _process(self) -> Identity:
@@ -137,7 +143,9 @@ class Publisher:
         in_memory = not isinstance(what.data, os.PathLike) and not hasattr(what.data, "read")
         if in_memory and not (step or what.id or what.vars or what.lines) and what.tokens is None:
             what.data = value = _as_bytes(what.data, "utf-8")
-            if len(value) <= limits.EVENT_BYTES:
+            if len(value) <= limits.EVENT_BYTES and not (
+                key is not None and await self._is_delayed(target.topic, key)
+            ):
                 run = messages.LONE_RUN + secrets.token_hex(10)
                 partition = random.randrange(partitions) if key is None else partition_of(key, partitions)
                 await self._relay.send(
@@ -156,16 +164,47 @@ class Publisher:
             variables=variables.pack(what.vars),
         )
         await asyncio.to_thread(self._record, fanout, what, step.encoding if step else None)
-        if deliver:
-            await self._relay.deliver(fanout)
+        if deliver and not await self._relay.deliver(fanout):
+            await self._raise_if_held(fanout)
         return run
+
+    async def _is_delayed(self, topic: str, key: bytes) -> bool:
+        """Whether an event of this key must go through the outbox, to stay behind a refused fan-out."""
+        expires, keys = self._delayed_keys.get(topic, (0.0, set()))
+        if time.monotonic() > expires:
+            try:
+                keys = await asyncio.wait_for(self._stores.ledger.reading(refusals.delayed_keys, topic), 2)
+                trusted = _DELAYED_KEYS_SECONDS
+            except (OutageError, TimeoutError):  # a lone event needs no ledger otherwise
+                trusted = _LEDGER_OUTAGE_SECONDS
+            self._delayed_keys[topic] = time.monotonic() + trusted, keys
+        return key in keys
+
+    async def _raise_if_held(self, fanout: FanOut) -> None:
+        if not (refused := await self._stores.ledger.reading(refusals.holding, fanout.id)):
+            return
+        self._delayed_keys.pop(refused.topic, None)
+        if refused.id == fanout.id:
+            fate = f"Run {fanout.run} is held, with what is unsent of it"
+        else:
+            fate = f"That holds run {refused.run}, and run {fanout.run} is queued behind it on the same key"
+        command = shlex.join(["tokenbus", "retry", refused.run])
+        raise RefusedError(
+            f"{refused.error}. {fate}. Fix the cause and retry (or skip, or cancel): {command}"
+        )
 
     def _record(self, fanout: FanOut, what: Publication, encoding: str | None) -> None:
         ledger = self._stores.ledger
         if what.id:
             with ledger.read() as tx:
-                if fanouts.get(tx, fanout.id):
-                    return
+                is_known = fanouts.get(tx, fanout.id) is not None
+                is_refused = is_known and refusals.sends(tx, id=fanout.id)
+            if is_refused:  # repeating the publish tries it again
+                with ledger.write() as tx:
+                    for refused in refusals.sends(tx, id=fanout.id):
+                        refusals.retry(tx, refused)
+            if is_known:
+                return
         holder = files.publisher(time.time(), self._process)
         try:
             fanout = self._filled(fanout, what, encoding, holder)

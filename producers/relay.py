@@ -1,34 +1,30 @@
 """The relay sends the outbox to the bus, the fan-outs of a key one after another."""
 
 import asyncio
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
-from itertools import chain
+from contextlib import suppress
 from weakref import WeakValueDictionary
 
-from tokenbus.backends.ledger import outbox
+from tokenbus.backends.bus import RefusedError
+from tokenbus.backends.ledger import outbox, refusals, reports
 from tokenbus.backends.ledger.outbox import Sending
 from tokenbus.backends.stores import Stores
 from tokenbus.contracts import messages
 from tokenbus.contracts.errors import DataError, OutageError, TokenbusError
 from tokenbus.contracts.fanout import FanOut
 from tokenbus.contracts.messages import Outgoing
+from tokenbus.contracts.status import Failure
 from tokenbus.producers import spool
+from tokenbus.producers.rounds import Round
 
-_ROUND_RECORDS = 100_000
+log = logging.getLogger("tokenbus")
+_ROUND_RECORDS, _LEAST_ROUND_RECORDS = 100_000, 200
 _ROUND_BYTES = 4 * 1024 * 1024
+_ROUND_SECONDS = 2
 _TOPIC_SECONDS = 5
-Dealt = dict[int, list[Iterable[Outgoing]]]
-
-
-@lru_cache(maxsize=16_384)
-def partition_of(key: bytes, partitions: int) -> int:
-    """Where Kafka's own clients put this key."""
-    from aiokafka.partitioner import murmur2  # slow to import, and needed only for a user's key
-
-    return int(murmur2(key) & 0x7FFFFFFF) % partitions
 
 
 class Relay:
@@ -36,6 +32,8 @@ class Relay:
         self._stores, self.name = stores, name
         self._partitions: dict[str, int] = {}
         self._asked: dict[str, float] = {}
+        self._round_records: dict[str, int] = {}
+        """For each topic that a quota or a slow network holds back, how many records make a round."""
         self._turns = WeakValueDictionary[object, asyncio.Lock]()
         self._stuck: tuple[str, int, TokenbusError] | None = None
 
@@ -53,27 +51,52 @@ class Relay:
             raise
 
     async def round(self) -> bool:
-        """Send a part of each fan-out that is due. False when no more seems to be."""
-        taken = await self._stores.ledger.writing(outbox.take, self.name, self._partitions)
-        await self._send_parts(taken)
+        """Send a part of each fan-out that is due, and log those refused. False when no more seems due."""
+        ledger = self._stores.ledger
+        taken = await ledger.writing(outbox.take, self.name, self._partitions)
+        refused: list[str] = []
+        try:
+            await self._send_parts(taken, refused)
+        finally:
+            for fanout_id in refused:
+                _log_refusals(await ledger.reading(reports.refused_fanout, self._stores.config, fanout_id))
         return len(taken) > 1 or not all(each.is_whole for each in taken)
 
-    async def _send_parts(self, taken: list[Sending]) -> None:
-        ledger = self._stores.ledger
+    async def log_refused_publications(self) -> None:
+        """Log what was refused before this worker began, and belongs to no profile's report."""
+        _, failures = await self._stores.ledger.reading(reports.refused_publications, self._stores.config)
+        _log_refusals(failures)
+
+    async def _send_parts(self, taken: list[Sending], refused: list[str]) -> None:
+        """Send one round. The ids of the fan-outs that the bus refuses are added to `refused`."""
+        if not taken:
+            return
         by_topic: dict[str, list[Sending]] = defaultdict(list)
         for sending in taken:
             by_topic[sending.fanout.target.topic].append(sending)
-        failure = None
-        for topic, sendings in by_topic.items():
-            place = sendings[0].fanout.id, sendings[0].sent
-            try:
-                await self._send_topic(topic, sendings)
-            except TokenbusError as error:  # one topic's trouble must not stop the others
-                await ledger.writing(outbox.give_back, self.name, topic, pause=1)
-                failure = OutageError("a token list", str(error)) if isinstance(error, DataError) else error
-                self._stuck = (*place, failure)
+        failure, renewing = None, asyncio.create_task(self._keep_leases(taken))
+        try:
+            for topic, sendings in by_topic.items():
+                try:
+                    await self._send_topic(topic, sendings, refused)
+                except TokenbusError as error:  # one topic's trouble must not stop the others
+                    self._asked.pop(topic, None)  # it may have been deleted
+                    await self._stores.ledger.writing(outbox.give_back, self.name, topic, pause=1)
+                    is_list = isinstance(error, DataError)
+                    failure = OutageError("a token list", str(error)) if is_list else error
+                    first = next((each for each in sendings if not each.is_whole), sendings[0])
+                    self._stuck = (first.fanout.id, first.sent, failure)
+        finally:
+            renewing.cancel()
         if failure:
             raise failure
+
+    async def _keep_leases(self, taken: list[Sending]) -> None:
+        """Renew the leases of a slow round, so that no other process sends the same records meanwhile."""
+        while True:
+            await asyncio.sleep(outbox.LEASE / 3)
+            with suppress(OutageError):
+                await self._stores.ledger.writing(outbox.renew, self.name, [each.fanout.id for each in taken])
 
     async def raise_if_stuck(self) -> None:
         """A round passes over a fan-out that has just failed, which does not mean that the outage is over."""
@@ -83,58 +106,81 @@ class Relay:
                 raise failure.with_traceback(None)
             self._stuck = None
 
-    async def _send_topic(self, topic: str, sendings: list[Sending]) -> None:
-        await self.partitions(topic)
+    async def _send_topic(self, topic: str, sendings: list[Sending], refused: list[str]) -> None:
+        try:
+            partitions = await self.partitions(topic)
+        except RefusedError as refusal:
+            refused += await self._hold_all(sendings, refusal)
+            return
         if not all(sending.partitions for sending in sendings):
             return  # the next round stores the number, before anything is sent by it
-        records: Dealt = defaultdict(list)
-        advanced, unfinished_keys = [], set[bytes | None]()
+        round = await self._next_round(topic, partitions, sendings)
+        sent = await self._stores.bus.send_some(topic, round.records, _ROUND_SECONDS)
+        before = sum(sending.sent for sending in sendings)
+        stops = round.settle(sent.unfinished)
+        await self._stores.ledger.writing(outbox.record, round.sendings)
+        for partition, refusal_of_record in sent.refusals.items():
+            sending, counter = stops[partition]
+            refused += await self._hold(sending, refusal_of_record, counter)
+        if isinstance(sent.error, RefusedError):
+            refused += await self._hold_all(sendings, sent.error)
+        elif sent.error:
+            raise sent.error
+        elif sent.unfinished.keys() - sent.refusals.keys():
+            # Out of time. In smaller rounds, the fan-outs at the back of a partition get their share too.
+            stored = sum(sending.sent for sending in sendings) - before
+            self._round_records[topic] = max(_LEAST_ROUND_RECORDS, stored)
+        elif topic in self._round_records:
+            self._round_records[topic] = min(_ROUND_RECORDS, 2 * self._round_records[topic])
+
+    async def _next_round(self, topic: str, partitions: int, sendings: list[Sending]) -> Round:
+        round, most = Round(partitions), self._round_records.get(topic, _ROUND_RECORDS)
         long_ones = sum(sending.fanout.spool is not None for sending in sendings)
-        count = size = 0
         for sending in sendings:
-            key = messages.shared_key(sending.fanout)
-            if (
-                count >= _ROUND_RECORDS
-                or size >= _ROUND_BYTES
-                or (key is not None and key in unfinished_keys)
-            ):
-                unfinished_keys.add(key)
-                continue
-            items = await self._next_items(sending, max(1, long_ones))
-            self._deal(sending, items, records)
-            count, size = count + len(items), size + sum(map(len, items))
-            advanced.append(sending)
-            if not sending.is_whole:
-                unfinished_keys.add(key)
-        await self.send(topic, {part: chain.from_iterable(lanes) for part, lanes in records.items()})
-        await self._stores.ledger.writing(outbox.record, advanced)
+            if round.count >= _ROUND_RECORDS or round.size >= _ROUND_BYTES:
+                break
+            if round.admits(sending):
+                round.add(sending, *await self._next_items(sending, most, max(1, long_ones)))
+        return round
 
-    async def _next_items(self, sending: Sending, share: int) -> list[bytes]:
-        fanout, position = sending.fanout, sending.spooled
+    async def _next_items(self, sending: Sending, records: int, share: int) -> tuple[list[bytes], int]:
+        """The fan-out's share of a round of so many records, and the position in its spool after them."""
+        payloads, fanout, position = self._stores.payloads, sending.fanout, sending.spooled
+        if not fanout.spool:
+            return spool.read(payloads, fanout, position, spool.INLINE_BYTES)
         usual = position / sending.sent if sending.sent else 2
-        most = int(min(_ROUND_BYTES, usual * _ROUND_RECORDS) / (share + 1)) + 1
-        if fanout.spool:
-            items, sending.spooled = await asyncio.to_thread(
-                spool.read, self._stores.payloads, fanout, position, most
-            )
-        else:
-            items, sending.spooled = spool.read(self._stores.payloads, fanout, position, spool.INLINE_BYTES)
-        return items
+        most = int(min(_ROUND_BYTES, usual * records) / (share + 1)) + 1
+        return await asyncio.to_thread(spool.read, payloads, fanout, position, most)
 
-    def _deal(self, sending: Sending, items: list[bytes], records: Dealt) -> None:
-        fanout, lanes = sending.fanout, sending.fanout.lanes
-        key = messages.shared_key(fanout)
-        # Lanes take neighbouring partitions, so that they do run side by side.
-        first = int(fanout.id, 16) if key is None else partition_of(key, sending.partitions)
-        for skip in range(min(lanes, len(items))):
-            lane = (sending.sent + skip) % lanes
-            counters = range(sending.sent + skip + 1, sending.sent + len(items) + 1, lanes)
-            partition = (first + lane) % sending.partitions % self._partitions[fanout.target.topic]
-            records[partition].append(messages.encode(fanout, lane, counters, items[skip::lanes]))
-        sending.sent += len(items)
+    async def _hold_all(self, sendings: list[Sending], refusal: RefusedError) -> list[str]:
+        """Hold the first unsent fan-out of each key, since the bus refuses the topic itself."""
+        firsts: dict[bytes | str, Sending] = {}
+        for sending in sendings:
+            if not sending.is_whole:
+                key = messages.shared_key(sending.fanout)
+                firsts.setdefault(sending.fanout.id if key is None else key, sending)
+        return [held for sending in firsts.values() for held in await self._hold(sending, refusal)]
 
-    async def deliver(self, fanout: FanOut) -> None:
-        """Return when the bus has this fan-out, or it waits in the outbox for the lanes of an earlier one."""
+    async def _hold(self, sending: Sending, refusal: RefusedError, counter: int = 0) -> list[str]:
+        """Record a fan-out as refused. Gives its id, unless it has moved on or is held already."""
+        config, fanout = self._stores.config, sending.fanout
+        caller = config.steps.get(fanout.caller or "")
+        owner = fanout.target.group or (caller.topic if caller else "")
+        is_held = await self._stores.ledger.writing(
+            refusals.refuse_send,
+            sending,
+            owner,
+            counter if refusal.scope == "record" else 0,
+            config.redact(str(refusal)),
+        )
+        return [fanout.id] if is_held else []
+
+    async def deliver(self, fanout: FanOut) -> bool:
+        """Send this fan-out, and the earlier ones of its key. True if this call has sent its last record.
+
+        Otherwise another process has done so, or it stays in the outbox: it is held by a refusal, or waits
+        for the lanes of an earlier one.
+        """
         ledger, key = self._stores.ledger, messages.shared_key(fanout)
         # The outbox's lease keeps other processes out; this keeps out the other tasks of this one.
         turn = self._turns.setdefault(
@@ -143,10 +189,24 @@ class Relay:
         async with turn:
             while True:
                 taken = await ledger.writing(outbox.take, self.name, self._partitions, fanout.id)
-                await self._send_parts(taken)
+                await self._send_parts(taken, [])
                 if any(each.fanout.id == fanout.id and each.is_whole for each in taken):
-                    return
+                    return True
                 if not await ledger.reading(outbox.is_on_its_way, fanout.id):
-                    return
+                    return False
                 if not taken:  # another process is sending it, or an earlier one of its key
                     await asyncio.sleep(0.02)
+
+
+def _log_refusals(failures: list[Failure]) -> None:
+    for failure in failures:
+        facts = failure.model_dump(
+            include={"profile", "run", "topic", "counter", "attempt", "error", "state"}
+        )
+        log.error(
+            "%s (run %s is held; fix that, then: %s)",
+            failure.error,
+            failure.run,
+            failure.command,
+            extra={"facts": facts | {"job": failure.id}},
+        )

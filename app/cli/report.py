@@ -54,15 +54,49 @@ def _job(job: "JobStatus") -> str:
     return ", ".join(parts)
 
 
+def _command(failed: "Failure") -> str:
+    return given.command(*shlex.split(failed.command)[1:])
+
+
+def _refused_send(failed: "Failure") -> list[str]:
+    parts = [f'profile "{failed.profile}"'] if failed.profile else []
+    parts.append(f"run {failed.run}")
+    if failed.total and failed.total > 1:
+        parts.append(f"record {failed.counter:,} of {failed.total:,}")
+    if failed.key is not None:
+        parts.append(f'key "{shorten(one_line(failed.key), 120)}"')
+    behind = f", with {counted(failed.behind, 'record')} behind it" if failed.behind else ""
+    return [
+        f"{', '.join(parts)}: {failed.error}",
+        f"Sending has failed after {counted(failed.attempt, 'attempt')}{behind}.",
+        f"Send it again (or skip {counted(failed.span, 'record')}, or cancel): {_command(failed)}",
+    ]
+
+
+def _refused_read(failed: "Failure") -> list[str]:
+    return [
+        f'profile "{failed.profile}": {failed.error}',
+        f"Once that is fixed, a running worker reads on by itself; or start one: {_command(failed)}",
+    ]
+
+
 def failure(failed: "Failure", *, traceback: bool) -> str:
+    if failed.refused:
+        lines = _refused_send(failed) if failed.refused == "send" else _refused_read(failed)
+    else:
+        lines = _failed_job(failed, traceback=traceback)
+    return indent("\n".join(lines), "  ").lstrip()
+
+
+def _failed_job(failed: "Failure", *, traceback: bool) -> list[str]:
     lines = [f"{_job(failed)}: {failed.error}"]
     if traceback and failed.traceback:
         lines.append(failed.traceback.rstrip())
     behind = f", with {counted(failed.behind, 'job')} behind it" if failed.behind else ""
     lines.append(f"It {_FATES[failed.state]} after {counted(failed.attempt, 'attempt')}{behind}.")
     if failed.state != "retrying":
-        lines.append(f"Run it again (or skip, or cancel): {given.command(*shlex.split(failed.command)[1:])}")
-    return indent("\n".join(lines), "  ").lstrip()
+        lines.append(f"Run it again (or skip, or cancel): {_command(failed)}")
+    return lines
 
 
 def headline(status: "RunStatus") -> str:
@@ -90,6 +124,13 @@ def _group(group: "GroupStatus") -> list[str]:
     return lines
 
 
+def _refused_publications(status: "Status") -> list[str]:
+    lines = [failure(each, traceback=False) for each in status.failures]
+    if (more := status.failed - len(status.failures)) > 0:
+        lines.append(counted(more, "more refused publication"))
+    return lines
+
+
 def overview(status: "Status") -> str:
     runs = [
         (each.id, each.state, f"{each.started:%Y-%m-%d %H:%M:%S}" if each.started else "", steps(each))
@@ -103,6 +144,7 @@ def overview(status: "Status") -> str:
         _table([("RUN", "STATE", "STARTED (UTC)", "DONE"), *runs]) if runs else "No runs yet.",
         _table([("PROFILE", "LAG", "RUNNING", "FAILED", "WORKERS"), *groups]),
         "\n".join(line for group in status.groups for line in _group(group)),
+        "\n".join(_refused_publications(status)),
         "\n".join(f"warning: {each}" for each in status.warnings),
     ]
     return "\n\n".join(filter(None, parts))

@@ -56,16 +56,18 @@ def _replays(step: Step | None) -> bool:
 
 
 def _overview(tx: Tx, config: Config, status: Status) -> View:
-    failures = sorted((each for group in status.groups for each in group.failures), key=lambda f: -f.age)
+    failures = [*status.failures, *(each for group in status.groups for each in group.failures)]
+    failures.sort(key=lambda each: -each.age)
+    unreadable = _refused_reads(failures)
     nodes, edges = _graph(config, status.groups, activity.done_in_a_day(tx))
     return {
         "project": config.title,
         "now": tx.now,
-        "warnings": [*filter(None, [status.outage]), *status.warnings],
+        "warnings": [*filter(None, [status.outage]), *unreadable, *status.warnings],
         "nodes": nodes,
         "edges": edges,
-        "failures": [_failure(tx, config, each) for each in failures[:_FAILURES]],
-        "failed": sum(group.failed for group in status.groups),
+        "failures": _failures(tx, config, failures[:_FAILURES]),
+        "failed": status.failed + sum(group.failed for group in status.groups) - len(unreadable),
         "runs": [_run(tx, config, each) for each in reversed(status.runs)],
         "groups": [group.model_dump(exclude={"running", "failures"}) for group in status.groups],
         "throughput": activity.throughput(tx, _MINUTES),
@@ -77,7 +79,8 @@ def _graph(config: Config, groups: list[GroupStatus], done: dict[str, int]) -> t
     counts: dict[str, Counter[str]] = {name: Counter() for name in config.profiles}
     for group in groups:
         if step := config.step_on(group.name):
-            waiting = max(0, group.lag - len(group.running) - sum(f.state == "held" for f in group.failures))
+            held = sum(each.state == "held" and not each.refused for each in group.failures)
+            waiting = max(0, group.lag - len(group.running) - held)
             own = {"running": len(group.running), "failed": group.failed, "waiting": waiting}
             counts[step.owner].update(own, done=done.get(group.name, 0))
     nodes: dict[str, View] = {}
@@ -119,14 +122,25 @@ def _calls(step: Step, default_alert: str | None) -> Iterator[tuple[str | None, 
         yield step.alert, None, "alert", "when a job has spent its retries", True
 
 
+def _refused_reads(failures: list[Failure]) -> list[str]:
+    """Topics that may not be read, as warnings, since no button frees them."""
+    return [f'profile "{each.profile}": {each.error}' for each in failures if each.refused == "read"]
+
+
+def _failures(tx: Tx, config: Config, failures: list[Failure]) -> list[View]:
+    return [_failure(tx, config, each) for each in failures if each.refused != "read"]
+
+
 def _failure(tx: Tx, config: Config, job: Failure) -> View:
     variables = activity.variables(tx, job.id)
+    unsent = {"profile": job.profile or job.topic, "partition": "-", "offset": "-"} if job.refused else {}
     return job.model_dump(exclude={"token"}) | {
+        **unsent,
         "key": job.key and _text(config, job.key),
         "token": None if job.token is None else _text(config, job.token),
         "variables": [(name, _text(config, value)) for name, value in list(variables.items())[:50]],
         "attempts": [row._asdict() for row in activity.attempts(tx, job.id)],
-        "replays": _replays(config.steps.get(job.profile)),
+        "replays": not job.refused and _replays(config.steps.get(job.profile)),
     }
 
 
@@ -151,9 +165,9 @@ def _run_in_full(tx: Tx, config: Config, status: RunStatus) -> View:
     return _run(tx, config, status) | {
         "project": config.title,
         "now": tx.now,
-        "warnings": status.warnings,
+        "warnings": [*_refused_reads(status.failures), *status.warnings],
         "documents": status.documents,
-        "failures": [_failure(tx, config, each) for each in status.failures],
+        "failures": _failures(tx, config, status.failures),
         "strips": [_strip(each) for each in strips],
         "fanouts": fanouts,
         "summaries": [_text(config, each["text"], 20_000).split("\n  ") for each in status.summaries],

@@ -2,11 +2,30 @@
 
 from pathlib import Path
 
-from tokenbus.backends.bus.interface import Bounds, Bus, Fetched, OutOfRangeError, Reader, TopicInfo
+from tokenbus.backends.bus.interface import (
+    Access,
+    Bounds,
+    Bus,
+    Fetched,
+    OutOfRangeError,
+    Reader,
+    RefusedError,
+    TopicInfo,
+)
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import UsageError
 
-__all__ = ["Bounds", "Bus", "Fetched", "OutOfRangeError", "Reader", "TopicInfo", "open_bus"]
+__all__ = [
+    "Access",
+    "Bounds",
+    "Bus",
+    "Fetched",
+    "OutOfRangeError",
+    "Reader",
+    "RefusedError",
+    "TopicInfo",
+    "open_bus",
+]
 
 
 def open_bus(config: Config) -> Bus:

@@ -1,11 +1,18 @@
-"""What the engine asks of a bus. Every method raises OutageError within seconds when the bus is away."""
+"""What the engine asks of a bus.
+
+Every method raises OutageError within seconds when the bus is unavailable, and RefusedError for what no
+waiting will change.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from tokenbus.contracts.errors import TokenbusError
+from tokenbus.contracts.errors import OutageError, TokenbusError
 from tokenbus.contracts.messages import Outgoing, Record
+
+Access = Literal["Describe", "Create", "Write", "Read", "Delete"]
+"""What may be done to a topic, by the names of Kafka's ACLs."""
 
 
 class TopicInfo(NamedTuple):
@@ -27,6 +34,28 @@ class Fetched(NamedTuple):
 
 class OutOfRangeError(TokenbusError):
     """A reader's position is no longer in its partition."""
+
+
+class RefusedError(TokenbusError):
+    """The bus will not do this until somebody changes a permission, a setting or the record.
+
+    `scope` tells what is refused: one record, every record without a key, or all use of the topic.
+    """
+
+    def __init__(self, message: str, scope: Literal["record", "keyless", "topic"] = "topic") -> None:
+        super().__init__(message)
+        self.scope = scope
+
+
+class Sent(NamedTuple):
+    """How far a send has come."""
+
+    unfinished: Mapping[int, int]
+    """For each partition that lacks some of its records, how many it has stored."""
+    refusals: Mapping[int, RefusedError]
+    """For those among them that refuse their next record, why."""
+    error: OutageError | RefusedError | None = None
+    """What has stopped the whole send. After an outage, a partition may have stored more than it said."""
 
 
 class Reader(ABC):
@@ -56,6 +85,22 @@ class Bus(ABC):
     @abstractmethod
     async def send(self, topic: str, records: Mapping[int, Iterable[Outgoing]]) -> None:
         """Append to each partition, durably. After a failure each holds a prefix of its records: no hole."""
+
+    async def send_some(self, topic: str, records: Mapping[int, Iterable[Outgoing]], seconds: float) -> Sent:
+        """Send for about so long, and tell how far each partition came. If it raises, nothing is stored.
+
+        This default suits a bus that stores a send at once, and whole or not at all.
+        """
+        await self.send(topic, records)
+        return Sent({}, {})
+
+    async def refusals(self, topic: str, wanted: Collection[Access]) -> dict[Access, RefusedError]:
+        """What the bus would refuse of this, found without a change. Create counts for a missing topic."""
+        return {}
+
+    async def commit_refusal(self, group: str, topic: str) -> RefusedError | None:
+        """Why the bus would refuse the group's commits, found without a change."""
+        return None
 
     @abstractmethod
     async def reader(self, topic: str, positions: Mapping[int, int], group: str | None = None) -> Reader: ...

@@ -2,29 +2,48 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from aiokafka.consumer import fetcher
+from aiokafka.producer.message_accumulator import BatchBuilder
 from aiokafka.record import default_records
 
 from tokenbus.contracts.messages import Outgoing, Record
 
 
-def filled_batches(producer: Any, records: Iterable[Outgoing]) -> Iterator[Any]:
-    """For the producer's `send_batch`. A batch takes its first record whatever its size."""
-    now, batch, count = int(time.time() * 1000), producer.create_batch(), 0
-    append = batch._builder.append
-    for key, value, headers in records:
-        if append(count, now, key, value, headers) is None:
-            batch._relative_offset = count
-            yield batch
-            batch, count = producer.create_batch(), 0
-            append = batch._builder.append
-            append(0, now, key, value, headers)
-        count += 1
-    if count:
+class Batcher:
+    """Cuts one partition's records into batches for the producer's `send_batch`."""
+
+    def __init__(self, records: Iterable[Outgoing]) -> None:
+        self._records = iter(records)
+        self._returned: list[Outgoing] = []
+        """Those that come before the rest."""
+
+    def take(self, size: int) -> Any:
+        """The next batch, or None at the end. It takes its first record whatever its size."""
+        now, batch, count = int(time.time() * 1000), BatchBuilder(size, 0), 0
+        append, returned = batch._builder.append, iter(self._returned)
+        self._returned = []
+        for key, value, headers in chain(returned, self._records):
+            if append(count, now, key, value, headers) is None:
+                self._returned = [(key, value, headers), *returned]
+                break
+            count += 1
         batch._relative_offset = count
-        yield batch
+        return batch if count else None
+
+    def put_back(self, batch: Any) -> list[Outgoing]:
+        """Have a batch's records come next again, and give them.
+
+        They are read back from its bytes, since keeping them would slow every send.
+        """
+        if batch is None:
+            return []
+        stored = default_records.DefaultRecordBatch(bytes(batch._build()))
+        records: list[Outgoing] = [(each.key, each.value, each.headers) for each in stored]
+        self._returned[:0] = records
+        return records
 
 
 def whole_batches(value: bytes) -> bytes:

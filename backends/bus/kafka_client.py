@@ -88,13 +88,13 @@ def _explain(error: BaseException, logged: BaseException | None) -> str:
 
 
 @asynccontextmanager
-async def reaching(what: str, seconds: float = DEADLINE) -> AsyncIterator[None]:
+async def reaching(what: str, seconds: float = DEADLINE) -> AsyncIterator[asyncio.Timeout]:
     """In an outage most of aiokafka's calls hang, whatever its timeouts say."""
     logged: list[BaseException] = []
     _logged.set(logged)
     try:
-        async with asyncio.timeout(seconds):
-            yield
+        async with asyncio.timeout(seconds) as deadline:
+            yield deadline
     except (KafkaError, OSError) as error:
         raise OutageError(what, _explain(error, logged[0] if logged else None)) from None
 
@@ -137,7 +137,7 @@ _TOPIC = _flexible(
 class _TopicsResponse(Response):  # type: ignore[misc]
     API_KEY, API_VERSION = 3, 11
     SCHEMA = _flexible(
-        ("throttle", Int32),
+        ("throttle_time_ms", Int32),
         ("brokers", CompactArray(_BROKER)),
         ("cluster", _TEXT),
         ("controller", Int32),
@@ -159,8 +159,8 @@ class TopicRequest(Request[_TopicsStruct]):  # type: ignore[misc]
 
     API_KEY = 3
 
-    def __init__(self, topic: str) -> None:
-        self._topic = topic
+    def __init__(self, topic: str, *, with_operations: bool = False) -> None:
+        self._topic, self._with_operations = topic, with_operations
 
     def build(self, request_struct_class: type[_TopicsStruct]) -> _TopicsStruct:
-        return request_struct_class([(bytes(16), self._topic)], False, False)
+        return request_struct_class([(bytes(16), self._topic)], False, self._with_operations)

@@ -8,7 +8,10 @@ from typing import Any
 
 from aiokafka import AIOKafkaClient
 from aiokafka.errors import KafkaConnectionError, KafkaError
+from aiokafka.producer.message_accumulator import MessageBatch
 from aiokafka.protocol.metadata import MetadataRequest
+
+from tokenbus.backends.bus.kafka_refusals import code_of, is_refusal
 
 
 def network_of(client: Any) -> Any:
@@ -21,6 +24,33 @@ def repair(client: Any) -> None:
     _forbid_creation(network)
     for name in ("bootstrap", "ready", "send"):
         setattr(network, name, _minding_resets(getattr(network, name)))
+    if accumulator := getattr(client, "_message_accumulator", None):
+        _reuse_refused_sequences(accumulator)
+
+
+def _reuse_refused_sequences(accumulator: Any) -> None:
+    """Give the sequence numbers of a refused batch to the next, or the broker would refuse that for a gap."""
+    pop_batch = accumulator._pop_batch
+
+    def pop(place: Any) -> Any:
+        batch = pop_batch(place)
+        batch.__class__ = _Refusable
+        batch.sequences = accumulator._txn_manager
+        return batch
+
+    accumulator._pop_batch = pop
+
+
+class _Refusable(MessageBatch):  # type: ignore[misc]
+    sequences: Any
+
+    def failure(self, exception: BaseException) -> None:
+        if is_refusal(code_of(exception)) and not self.future.done():
+            if self.retry_count == 1:
+                self.sequences.increment_sequence_number(self.tp, -self.record_count)
+            else:  # an earlier try may be stored, so only a new producer can go on safely
+                exception = KafkaConnectionError("a batch had to be sent again, and was then refused")
+        super().failure(exception)
 
 
 def _minding_resets(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
@@ -71,10 +101,8 @@ async def _stop(client: Any) -> None:
         await _within(0.2, sender.close())
     elif await _within(0.5, client.stop() if hasattr(client, "stop") else client.close()):
         return
-    if coordinator := getattr(client, "_coordinator", None):
-        for name in ("_coordination_task", "_commit_refresh_task"):
-            if task := getattr(coordinator, name, None):
-                task.cancel()
+    if task := getattr(getattr(client, "_coordinator", None), "_reset_committed_task", None):
+        task.cancel()
     if fetcher := getattr(client, "_fetcher", None):
         await _within(0.2, fetcher.close())
     await _within(0.2, network_of(client).close())

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tokenbus.backends.ledger import claims, fanouts, outcomes, slices
+from tokenbus.backends.ledger import claims, fanouts, outcomes, refusals, slices
 from tokenbus.backends.ledger.connection import Tx
 from tokenbus.backends.ledger.fanouts import Halt, Stop
 from tokenbus.backends.ledger.slices import Slice
@@ -39,6 +39,10 @@ class Selection:
             if row := tx.one(f"SELECT * {sql} AND id = :id", id=slice_id, **values):
                 yield row
 
+    def refused(self, tx: Tx) -> list[refusals.RefusedSend]:
+        """The selected fan-outs that the bus has refused."""
+        return refusals.sends(tx, run=self.run, owners=self.groups, key=self.key, id=self.job)
+
 
 def retry(tx: Tx, selection: Selection, single: Collection[str]) -> int:
     count = 0
@@ -47,11 +51,12 @@ def retry(tx: Tx, selection: Selection, single: Collection[str]) -> int:
         count += row.span
     if count:
         claims.ask_for_fresh_code(tx)
-    return count
+    return count + sum(refusals.retry(tx, each) for each in selection.refused(tx))
 
 
 def skip(tx: Tx, selection: Selection) -> int:
-    return sum(_skip(tx, row) for row in selection.rows(tx, _STANDING))
+    count = sum(_skip(tx, row) for row in selection.rows(tx, _STANDING))
+    return count + sum(refusals.skip(tx, each) for each in selection.refused(tx))
 
 
 def _skip(tx: Tx, row: Any) -> int:
@@ -78,7 +83,8 @@ def cancel_run(tx: Tx, run: str) -> int:
         "SELECT 1 FROM fanouts WHERE run = :run AND (state <> 'done' OR grp IS NULL) LIMIT 1", run=run
     ):
         return 0
-    count = _halt(tx, "run = :run", Halt.RUN_CANCELLED, run=run)
+    count = _cancel_refused_events(tx, Selection(run))
+    count += _halt(tx, "run = :run", Halt.RUN_CANCELLED, run=run)
     _sweep(tx, "(run = :run OR job_run = :run)", run=run)
     grace = int(fanouts.any_cancelled_job_runs(tx))  # a day, for a subscriber that is still reading
     fanouts.release_readers(tx, "fanout IN (SELECT id FROM fanouts WHERE run = :run)", grace, run=run)
@@ -92,11 +98,22 @@ def cancel_groups(tx: Tx, selection: Selection, ends: Mapping[tuple[str, str], M
     stem = re.sub(rb"/\d+$", b"", selection.key or b"")  # a lane's key stands for its whole fan-out
     own = stem.decode() if stem.isalnum() else ""  # with no key of the user's, that is its id
     where = f"state = 'open' AND grp IN :groups{keyed}"
+    events = _cancel_refused_events(tx, selection)
     count = _halt(tx, where, Halt.CANCELLED, stem=stem, own=own, **values)
     for (group, topic), parts in ends.items():
         drop = {"grp": group, "topic": topic, "key": selection.key}
         tx.insert("drops", *({**drop, "part": part, "upto": end} for part, end in parts.items() if end))
-    return max(count, _sweep(tx, "grp IN :groups", **values))
+    return events + max(count, _sweep(tx, "grp IN :groups", **values))
+
+
+def _cancel_refused_events(tx: Tx, selection: Selection) -> int:
+    """Drop the selected events that the bus has refused, which no group counts. Gives their number."""
+    count = 0
+    for refused in selection.refused(tx):
+        if not refused.is_calls:
+            count += refusals.unsent_records(tx, refused)
+            _halt(tx, "id = :id", Halt.CANCELLED, id=refused.id)
+    return count
 
 
 def forget_groups(tx: Tx, groups: list[str]) -> None:

@@ -1,7 +1,7 @@
 """Fan-outs that are not yet on the bus. Any process can take one up, under a short lease."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -10,6 +10,10 @@ from tokenbus.backends.ledger.connection import Tx
 from tokenbus.contracts.fanout import FanOut
 
 LEASE = 5.0
+REFUSED, NEVER = "refused", 1e18
+"""The sender and the lease of a fan-out that the bus has refused. Like any lease, it holds the key."""
+_BUS = ""
+"""In `lanes`, in place of a group: how far the bus has stored a lane."""
 
 _EARLIER = "FROM fanouts e WHERE e.topic = f.topic AND e.key = f.key AND e.key IS NOT NULL AND e.seq < f.seq"
 _UNFINISHED = f"{_EARLIER} AND e.state = 'open' AND e.grp IS NOT NULL AND e.halt < 2"
@@ -20,6 +24,11 @@ SENDABLE = f"""FROM fanouts f WHERE unsent = 1 AND (sender_until < :now OR sende
     AND (key IS NULL OR {WAITS_FOR} IS NULL
          AND NOT EXISTS (SELECT 1 {_EARLIER} AND e.unsent = 1
                          AND e.sender_until >= :now AND e.sender <> :sender))"""
+# The refused fan-out that holds an unsent one: itself, or the first unsent one of its key.
+HELD_BY = f"""CASE WHEN f.sender = '{REFUSED}' THEN f.id
+    ELSE (SELECT CASE WHEN e.sender = '{REFUSED}' THEN e.id END {_EARLIER} AND e.unsent = 1
+          ORDER BY e.seq LIMIT 1) END"""
+ON_ITS_WAY = f"unsent = 1 AND {HELD_BY} IS NULL AND {WAITS_FOR} IS NULL"
 
 
 @dataclass
@@ -29,6 +38,8 @@ class Sending:
     spooled: int
     partitions: int
     """How many the topic had when the fan-out began, so that it keeps its partitions; 0 if not known yet."""
+    ahead: dict[int, int] = field(default_factory=dict)
+    """For each lane that a broken-off round took beyond `sent`, its last counter that needs no sending."""
 
     @property
     def is_whole(self) -> bool:
@@ -53,8 +64,11 @@ def take(tx: Tx, sender: str, partitions: Mapping[str, int], only: str | None = 
     if not ids:
         return []
     rows = tx.all(
-        "SELECT topic, spec, outbox, sent, spooled, partitions FROM fanouts WHERE id IN :ids ORDER BY seq",
+        """SELECT id, topic, spec, outbox, sent, spooled, partitions,
+                  EXISTS (SELECT 1 FROM lanes WHERE fanout = f.id AND grp = :bus) AS is_uneven
+           FROM fanouts f WHERE id IN :ids ORDER BY seq""",
         ids=ids,
+        bus=_BUS,
     )
     taken = [
         Sending(
@@ -62,6 +76,7 @@ def take(tx: Tx, sender: str, partitions: Mapping[str, int], only: str | None = 
             row.sent,
             row.spooled,
             row.partitions or partitions.get(row.topic, 0),
+            lanes_ahead(tx, row.id) if row.is_uneven else {},
         )
         for row in rows
     ]
@@ -78,8 +93,30 @@ def record(tx: Tx, sent: list[Sending]) -> None:
         "UPDATE fanouts SET sent = :sent, spooled = :spooled WHERE id = :id AND sent < :sent",
         [{"id": each.fanout.id, "sent": each.sent, "spooled": each.spooled} for each in sent],
     )
+    for each in sent:
+        record_lanes(tx, each.fanout.id, {lane: at for lane, at in each.ahead.items() if at > each.sent})
     if whole := [each.fanout.id for each in sent if each.is_whole]:
         fanouts.mark_sent(tx, whole)
+
+
+def lanes_ahead(tx: Tx, fanout_id: str) -> dict[int, int]:
+    sql = "SELECT lane, counter FROM lanes WHERE fanout = :id AND grp = :bus"
+    return dict(tx.all(sql, id=fanout_id, bus=_BUS))
+
+
+def record_lanes(tx: Tx, fanout_id: str, counters: Mapping[int, int]) -> None:
+    rows = [
+        {"fanout": fanout_id, "grp": _BUS, "lane": lane, "counter": counter, "touched": tx.now}
+        for lane, counter in counters.items()
+    ]
+    update = "DO UPDATE SET counter = :counter WHERE lanes.counter < :counter"
+    tx.insert("lanes", *rows, conflict=f"ON CONFLICT (fanout, grp, lane) {update}")
+
+
+def renew(tx: Tx, sender: str, ids: list[str]) -> None:
+    """Extend the lease on fan-outs whose round is still being sent."""
+    sql = "UPDATE fanouts SET sender_until = :until WHERE id IN :ids AND sender = :sender"
+    tx.run(sql, ids=ids, sender=sender, until=tx.now + LEASE)
 
 
 def give_back(tx: Tx, sender: str, topic: str | None = None, pause: float = 0) -> None:
@@ -93,14 +130,10 @@ def give_back(tx: Tx, sender: str, topic: str | None = None, pause: float = 0) -
 
 
 def stands_at(tx: Tx, fanout_id: str, sent: int) -> bool:
-    sql = "SELECT 1 FROM fanouts WHERE id = :id AND unsent = 1 AND sent = :sent"
+    sql = f"SELECT 1 FROM fanouts f WHERE id = :id AND sent = :sent AND {ON_ITS_WAY}"
     return bool(tx.value(sql, id=fanout_id, sent=sent))
 
 
 def is_on_its_way(tx: Tx, fanout_id: str) -> bool:
-    """Unsent, and not because it waits for the jobs of an earlier fan-out."""
-    return bool(
-        tx.value(
-            f"SELECT 1 FROM fanouts f WHERE id = :id AND unsent = 1 AND {WAITS_FOR} IS NULL", id=fanout_id
-        )
-    )
+    """Unsent, and not because of a refusal, or because it waits for the jobs of an earlier fan-out."""
+    return bool(tx.value(f"SELECT 1 FROM fanouts f WHERE id = :id AND {ON_ITS_WAY}", id=fanout_id))

@@ -8,12 +8,14 @@ from typing import Any
 from msgspec import json
 
 from tokenbus.backends.bus import Bounds
-from tokenbus.backends.ledger import cursors, outbox, workers
+from tokenbus.backends.ledger import cursors, outbox, refusals, workers
 from tokenbus.backends.ledger.claims import PAST_GATE
 from tokenbus.backends.ledger.connection import Tx
 from tokenbus.backends.ledger.fanouts import Halt
+from tokenbus.backends.ledger.refusals import RefusedRead, RefusedSend
 from tokenbus.backends.ledger.slices import Place, decode
 from tokenbus.contracts.config import Config
+from tokenbus.contracts.fanout import derive_id
 from tokenbus.contracts.messages import LONE_RUN
 from tokenbus.contracts.profile import Step
 from tokenbus.contracts.status import Failure, GroupStatus, JobStatus, RunState, RunStatus, StepProgress
@@ -28,22 +30,25 @@ def is_unfinished(tx: Tx, run: str) -> bool:
 
 
 def blockers(tx: Tx, run: str, seen: set[str] | None = None) -> list[Any] | None:
-    """The failed slices that keep a run from going on. None while any of it can still run."""
+    """The failed slices and refusals that keep a run from going on. None while any of it can still run."""
     seen = (seen or set()) | {run}
     if tx.value("SELECT 1 FROM slices WHERE state = 'running' AND run || '' = :run", run=run):
         return None
     others: set[str] = set()
     groups: set[str] = set()
     open_ones = tx.all(
-        "SELECT DISTINCT grp, halt > 1, unsent, taken < sent,"
+        "SELECT DISTINCT grp, halt > 1, unsent, grp IS NOT NULL AND taken < sent,"
+        f" CASE WHEN unsent = 1 THEN {outbox.HELD_BY} IS NOT NULL END,"
         f" CASE WHEN unsent = 1 THEN {outbox.WAITS_FOR} END {_UNFINISHED} AND state = 'open'",
         run=run,
     )
     found: list[Any] = []
-    for group, cancelling, unsent, unread, earlier in open_ones:
-        if cancelling or (unsent and not earlier):
+    for group, cancelling, unsent, unread, refused, earlier in open_ones:
+        if cancelling or (unsent and not earlier and not refused):
             return None
-        if unread:  # on its way, unless a held partition keeps the intake from reading that far
+        if unread and (unreadable := [each for each in refusals.reads(tx, [group]) if each.topic == group]):
+            found += unreadable
+        elif unread:  # on its way, unless a held partition keeps the intake from reading that far
             held = tx.all(
                 "SELECT * FROM slices WHERE state = 'failed' AND grp = :grp AND sharing > 0", grp=group
             )
@@ -70,6 +75,7 @@ def blockers(tx: Tx, run: str, seen: set[str] | None = None) -> list[Any] | None
         if (theirs := blockers(tx, other, seen)) is None or not theirs:
             return None
         found += theirs
+    found += refusals.holding_run(tx, run, SHOWN)
     return list({row.id: row for row in found}.values())
 
 
@@ -80,22 +86,27 @@ def _replaying(tx: Tx, group: str) -> str | None:
 
 
 def any_failed(tx: Tx) -> bool:
-    return bool(tx.value("SELECT 1 FROM slices WHERE state IN ('failed', 'dead') LIMIT 1"))
+    failed = tx.value("SELECT 1 FROM slices WHERE state IN ('failed', 'dead') LIMIT 1")
+    return bool(failed) or refusals.any_stands(tx)
 
 
 def at_rest(
     tx: Tx, subscriptions: list[tuple[str, str]]
 ) -> dict[tuple[str, str], tuple[str | None, set[int], dict[int, int]]] | None:
-    """None while the groups can run anything; else each topic's identity, full partitions and cursors."""
+    """None while the groups can run anything; else each topic's identity, full partitions and cursors.
+
+    A topic that the bus does not let its group read is left out.
+    """
     groups = list({group for group, _ in subscriptions})
     if tx.value(
         f"""SELECT EXISTS (SELECT 1 FROM slices s WHERE (state = 'running' OR state = 'ready' AND {PAST_GATE})
                            AND grp || '' IN :groups)
-            OR EXISTS (SELECT 1 FROM fanouts f WHERE unsent = 1 AND {outbox.WAITS_FOR} IS NULL)
+            OR EXISTS (SELECT 1 FROM fanouts f WHERE {outbox.ON_ITS_WAY})
             OR EXISTS (SELECT 1 FROM gates WHERE staging_until IS NOT NULL AND grp IN :groups)""",
         groups=groups,
     ):
         return None
+    unreadable = {(each.group, each.topic) for each in refusals.reads(tx, groups)}
     return {
         each: (
             cursors.identity(tx, *each),
@@ -103,6 +114,7 @@ def at_rest(
             cursors.positions(tx, *each),
         )
         for each in subscriptions
+        if each not in unreadable
     }
 
 
@@ -136,7 +148,60 @@ def _job(tx: Tx, config: Config, row: Any) -> dict[str, Any] | None:
     }
 
 
+def _refused_send(tx: Tx, config: Config, refused: RefusedSend) -> Failure:
+    unsent = refusals.unsent_records(tx, refused)
+    return Failure(
+        id=refused.id,
+        profile=profile_of(tx, config, refused.owner) if refused.owner else "",
+        run=refused.run,
+        topic=refused.topic,
+        partition=None,
+        offset=None,
+        key=None if refused.key is None else refused.key.decode(errors="backslashreplace"),
+        counter=refused.counter or refused.sent + 1,
+        total=refused.total,
+        attempt=refused.attempt,
+        age=max(0.0, tx.now - refused.happened),
+        state="held",
+        error=refused.error,
+        traceback=None,
+        behind=unsent - 1 + refusals.records_behind(tx, refused),
+        command=shlex.join(["tokenbus", "retry", refused.run]),
+        refused="send",
+        span=refusals.records_to_skip(tx, refused),
+    )
+
+
+def _refused_read(tx: Tx, config: Config, refused: RefusedRead) -> Failure:
+    profile = profile_of(tx, config, refused.group)
+    return Failure(
+        id=derive_id(refused.id),
+        profile=profile,
+        run=None,
+        topic=refused.topic,
+        partition=None,
+        offset=None,
+        key=None,
+        counter=None,
+        total=None,
+        attempt=1,
+        age=max(0.0, tx.now - refused.happened),
+        state="held",
+        error=refused.error,
+        traceback=None,
+        behind=0,
+        command=shlex.join(["tokenbus", "work", profile.partition(".")[0]]),
+        refused="read",
+        span=0,
+    )
+
+
 def failure(tx: Tx, config: Config, row: Any) -> Failure | None:
+    """The report on a failed slice or a refusal. None if it has ended since it was read."""
+    if isinstance(row, RefusedSend):
+        return _refused_send(tx, config, row)
+    if isinstance(row, RefusedRead):
+        return _refused_read(tx, config, row)
     last = tx.one(
         "SELECT error, traceback FROM failures WHERE job = :job ORDER BY attempt DESC LIMIT 1",
         job=row.job or "",
@@ -157,11 +222,23 @@ def failure(tx: Tx, config: Config, row: Any) -> Failure | None:
         traceback=last.traceback,
         behind=max(0, int(queued or 0) - row.span),
         command=shlex.join(["tokenbus", "retry", *which]),
+        span=row.span,
     )
 
 
 def _failures(tx: Tx, config: Config, rows: list[Any]) -> list[Failure]:
     return [each for row in rows[:SHOWN] if (each := failure(tx, config, row))]
+
+
+def refused_fanout(tx: Tx, config: Config, fanout_id: str) -> list[Failure]:
+    """The report on this fan-out's refusal, or nothing if it has been freed."""
+    return _failures(tx, config, refusals.sends(tx, id=fanout_id))
+
+
+def refused_publications(tx: Tx, config: Config) -> tuple[int, list[Failure]]:
+    """How many refused fan-outs belong to no profile, and the oldest of them."""
+    oldest = refusals.sends(tx, owners=[""], limit=SHOWN)
+    return refusals.count_sends(tx, ""), _failures(tx, config, oldest)
 
 
 def _time(seconds: float | None) -> datetime | None:
@@ -171,7 +248,8 @@ def _time(seconds: float | None) -> datetime | None:
 def run_status(tx: Tx, config: Config, run: str) -> RunStatus | None:
     steps = tx.all(
         """SELECT coalesce(profile, topic) AS name, sum(total) AS total, sum(skipped) AS skipped,
-                  sum(CASE WHEN grp IS NULL THEN sent ELSE done END) AS done, sum(documents) AS documents,
+                  sum(CASE WHEN grp IS NOT NULL THEN done WHEN sent < total - skipped THEN sent
+                           ELSE total - skipped END) AS done, sum(documents) AS documents,
                   min(created) AS created, max(ended) AS ended, max(halt) AS halt, max(awaited) AS awaited,
                   max(CASE WHEN state <> 'done' THEN awaited ELSE 0 END) AS unfinished
            FROM fanouts WHERE run = :run GROUP BY coalesce(profile, topic) ORDER BY min(seq)""",
@@ -183,10 +261,15 @@ def run_status(tx: Tx, config: Config, run: str) -> RunStatus | None:
         tx.all(f"SELECT * FROM slices WHERE {_FAILING} AND job_run = :run ORDER BY id LIMIT {SHOWN}", run=run)
     )
     state: RunState = "done" if steps else "published"
+    refused = refusals.holding_run(tx, run, SHOWN)
+    failing += refused
     if any(step.unfinished for step in steps):
         blocking = blockers(tx, run) if any_failed(tx) else None
         state = "held" if blocking else "running"
-        failing += [row for row in blocking or () if row.job_run != run]
+        shown = {row.id for row in failing}
+        failing += [row for row in blocking or () if row.id not in shown]
+    elif refused:  # a subscriber's route, which the run does not wait for
+        state = "held"
     if any(
         step.halt == Halt.RUN_CANCELLED or (step.halt == Halt.CANCELLED and step.awaited and state == "done")
         for step in steps
@@ -254,6 +337,10 @@ def group_status(
         "SELECT * FROM slices WHERE state = 'running' AND grp || '' = :grp ORDER BY since", grp=group
     )
     failing = f"FROM slices WHERE {_FAILING} AND grp || '' = :grp"
+    failed = int(tx.value(f"SELECT sum(span) {failing} AND state <> 'ready'", grp=group) or 0)
+    unreadable = refusals.reads(tx, [group])
+    refused = refusals.sends(tx, owners=[group], limit=SHOWN)
+    oldest = tx.all(f"SELECT * {failing} ORDER BY since LIMIT {SHOWN}", grp=group)
     return GroupStatus(
         name=group,
         profile=profile_of(tx, config, group),
@@ -262,9 +349,7 @@ def group_status(
         lag=lag(tx, step, group, topics, bounds),
         workers=workers.per_group(tx)[group],
         running=[JobStatus(**job) for row in running if (job := _job(tx, config, row))],
-        failed=int(tx.value(f"SELECT sum(span) {failing} AND state <> 'ready'", grp=group) or 0),
-        failures=_failures(
-            tx, config, list(tx.all(f"SELECT * {failing} ORDER BY since LIMIT {SHOWN}", grp=group))
-        ),
+        failed=failed + len(unreadable) + (refusals.count_sends(tx, group) if refused else 0),
+        failures=_failures(tx, config, [*unreadable, *refused, *oldest]),
         replaying=_replaying(tx, group),
     )

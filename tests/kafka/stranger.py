@@ -68,6 +68,32 @@ class Stranger:
     def delete_records(self, topic, before):
         self.admin("delete_records", {TopicPartition(topic, 0): RecordsToDelete(before)})
 
+    def alter(self, topic, **settings):
+        """Replace all of a topic's settings."""
+        settings = {name.replace("_", "."): str(value) for name, value in settings.items()}
+        self.admin("alter_configs", [ConfigResource(ConfigResourceType.TOPIC, topic, settings)])
+        until(lambda: self.settings(topic).items() >= settings.items())
+
+    def records(self, topic):
+        """All that a topic holds now, partition by partition."""
+
+        async def read():
+            places = [TopicPartition(topic, number) for number in range(count)]
+            options = {"auto_offset_reset": "earliest", "fetch_max_wait_ms": 10}
+            async with AIOKafkaConsumer(**self.options, **options) as consumer:
+                consumer.assign(places)
+                found = []
+                for place, end in sorted((await consumer.end_offsets(places)).items()):
+                    while await consumer.position(place) < end:
+                        found += (await consumer.getmany(place, timeout_ms=1000)).get(place, [])
+                return found
+
+        count = len(self.partitions(topic))
+        return asyncio.run(read())
+
+    def values(self, topic):
+        return [each.value for each in self.records(topic)]
+
     def settings(self, topic):
         [response] = self.admin("describe_configs", [ConfigResource(ConfigResourceType.TOPIC, topic)])
         return {name: value for name, value, *_ in response.resources[0][4]}

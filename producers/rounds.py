@@ -1,0 +1,122 @@
+"""One round of the relay on one topic: the records for each partition, and what the bus stored of them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
+from typing import NamedTuple
+
+from tokenbus.backends.ledger.outbox import Sending
+from tokenbus.contracts import messages
+from tokenbus.contracts.messages import Outgoing
+
+
+@lru_cache(maxsize=16_384)
+def partition_of(key: bytes, partitions: int) -> int:
+    """Where Kafka's own clients put this key."""
+    from aiokafka.partitioner import murmur2  # slow to import, and needed only for a user's key
+
+    return int(murmur2(key) & 0x7FFFFFFF) % partitions
+
+
+@dataclass
+class _Portion:
+    """The next tokens or values of one fan-out."""
+
+    sending: Sending
+    items: list[bytes]
+    spooled: int
+    """The position in its spool after them."""
+    stored: int
+    """How many of them, from the first on, the bus has."""
+
+
+class _Lane(NamedTuple):
+    portion: _Portion
+    number: int
+    counters: range
+    records: Iterable[Outgoing]
+
+
+class Round:
+    def __init__(self, partitions: int) -> None:
+        self._partitions = partitions
+        self._portions: list[_Portion] = []
+        self._lanes: dict[int, list[_Lane]] = defaultdict(list)
+        self._last_of_key: dict[bytes, _Portion | None] = {}
+        """None for a key of which a fan-out was left out."""
+        self.count = self.size = 0
+
+    @property
+    def sendings(self) -> list[Sending]:
+        return [portion.sending for portion in self._portions]
+
+    @property
+    def records(self) -> dict[int, Iterable[Outgoing]]:
+        return {
+            partition: chain.from_iterable(lane.records for lane in lanes)
+            for partition, lanes in self._lanes.items()
+        }
+
+    def admits(self, sending: Sending) -> bool:
+        """Whether its key lets it join: only behind all of the earlier fan-outs, in their one partition.
+
+        So it cannot get ahead of them, wherever the round is broken off.
+        """
+        key = messages.shared_key(sending.fanout)
+        if key is None or key not in self._last_of_key:
+            return True
+        last = self._last_of_key[key]
+        if (
+            last is not None
+            and last.sending.sent + len(last.items) >= last.sending.fanout.total
+            and last.sending.fanout.lanes == sending.fanout.lanes == 1
+            and last.sending.partitions == sending.partitions
+        ):
+            return True
+        self._last_of_key[key] = None
+        return False
+
+    def add(self, sending: Sending, items: list[bytes], spooled: int) -> None:
+        fanout, lanes = sending.fanout, sending.fanout.lanes
+        portion, key = _Portion(sending, items, spooled, len(items)), messages.shared_key(fanout)
+        # Lanes take neighbouring partitions, so that they do run side by side.
+        first = int(fanout.id, 16) if key is None else partition_of(key, sending.partitions)
+        for skip in range(min(lanes, len(items))):
+            lane = (sending.sent + skip) % lanes
+            start = max(sending.sent + skip + 1, sending.ahead[lane] + lanes if lane in sending.ahead else 0)
+            if counters := range(start, sending.sent + len(items) + 1, lanes):
+                records = messages.encode(fanout, lane, counters, items[start - sending.sent - 1 :: lanes])
+                partition = (first + lane) % sending.partitions % self._partitions
+                self._lanes[partition].append(_Lane(portion, lane, counters, records))
+        self._portions.append(portion)
+        if key is not None:
+            self._last_of_key[key] = portion
+        self.count += len(items)
+        self.size += sum(map(len, items))
+
+    def settle(self, unfinished: Mapping[int, int]) -> dict[int, tuple[Sending, int]]:
+        """Move each fan-out past what the bus has stored, given that count for each unfinished partition.
+
+        Gives the fan-out and the counter at which each of those partitions stopped.
+        """
+        stops: dict[int, tuple[Sending, int]] = {}
+        for partition, lanes in self._lanes.items() if unfinished else ():
+            left = unfinished.get(partition, self.count)
+            for portion, number, counters, _ in lanes:
+                sending, stored, missing = portion.sending, counters[:left], counters[left:]
+                left -= len(stored)
+                if stored:
+                    sending.ahead[number] = stored[-1]
+                if missing:
+                    portion.stored = min(portion.stored, missing[0] - sending.sent - 1)
+                    stops.setdefault(partition, (sending, missing[0]))
+        for portion in self._portions:
+            sending = portion.sending
+            sending.sent += portion.stored
+            if portion.stored == len(portion.items):
+                sending.spooled = portion.spooled
+            else:  # in the spool, each item ends with a line break
+                sending.spooled += sum(map(len, portion.items[: portion.stored])) + portion.stored
+        return stops
