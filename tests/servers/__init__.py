@@ -11,7 +11,8 @@ Each runs in a container where a Docker engine answers, and as a plain process e
 from tests.servers.base import Server
 from tests.servers.kafka import Kafka, KafkaCluster
 from tests.servers.mariadb import MariaDB
-from tests.servers.mongodb import MongoDB
+from tests.servers.mongodb import MongoDB, ShardedMongoDB
+from tests.servers.mysql import MySQL
 from tests.servers.postgresql import PostgreSQL
 from tests.servers.programs import Unavailable
 from tests.servers.proxy import Proxy
@@ -23,8 +24,10 @@ __all__ = [
     "KafkaCluster",
     "MariaDB",
     "MongoDB",
+    "MySQL",
     "PostgreSQL",
     "Proxy",
     "Server",
+    "ShardedMongoDB",
     "Unavailable",
 ]

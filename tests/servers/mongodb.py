@@ -2,20 +2,20 @@ import platform
 import signal
 from urllib.parse import urlencode
 
-from tests.servers.base import PASSWORD, USER, DatabaseServer
+from tests.servers.base import PASSWORD, USER, DatabaseServer, fresh_name
 from tests.servers.certificates import make_certificates
 from tests.servers.hosts import Container, Process
 from tests.servers.programs import conda, find
 
 
-def mongod():
+def mongod(program="mongod"):
     """The command that starts MongoDB. conda-forge has no build for Linux on Arm, so that emulates."""
     if (platform.system(), platform.machine()) != ("Linux", "aarch64"):
-        return [conda("mongodb-8.0", "mongodb=8.0") / "bin/mongod"]
+        return [conda("mongodb-8.0", "mongodb=8.0") / "bin" / program]
     qemu = find("qemu-x86_64", "qemu-user")
     packages = ["--platform", "linux-64", "mongodb=8.0", "sysroot_linux-64=2.28"]
     folder = conda("mongodb-8.0-emulated", *packages, CONDA_OVERRIDE_GLIBC="2.28")
-    return [qemu, "-cpu", "max", "-L", folder / "x86_64-conda-linux-gnu/sysroot", folder / "bin/mongod"]
+    return [qemu, "-cpu", "max", "-L", folder / "x86_64-conda-linux-gnu/sysroot", folder / "bin" / program]
 
 
 class MongoDB(DatabaseServer):
@@ -27,9 +27,9 @@ class MongoDB(DatabaseServer):
     variable = "TOKENBUS_TEST_MONGO"
     user, password = USER, PASSWORD
 
-    def __init__(self, *, auth=False, tls=False, replica_set=False, test_commands=True):
+    def __init__(self, *, auth=False, tls=False, replica_set=False, set_name="tokenbus", test_commands=True):
         super().__init__()
-        self.auth, self.replica_set = auth, replica_set
+        self.auth, self.replica_set, self.set_name = auth, replica_set, set_name
         self.flags = ["--port", self.port, "--wiredTigerCacheSizeGB", "2", "--quiet"]
         self.flags += ["--setParameter", f"enableTestCommands={int(test_commands)}"]
         self.flags += ["--setParameter", "diagnosticDataCollectionEnabled=false"]
@@ -45,7 +45,7 @@ class MongoDB(DatabaseServer):
             self.flags += ["--tlsCertificateKeyFile", pem, "--tlsCAFile", self.ca_file]
             options |= {"tls": "true", "tlsCAFile": self.ca_file}
         if replica_set:
-            self.flags.append("--replSet=tokenbus")
+            self.flags.append(f"--replSet={set_name}")
             options["directConnection"] = "true"
         login = f"{USER}:{PASSWORD}@" if auth else ""
         self.url = f"mongodb://{login}127.0.0.1:{self.port}/?{urlencode(options)}".removesuffix("?")
@@ -77,7 +77,7 @@ class MongoDB(DatabaseServer):
                 raise
             if self.replica_set and "setName" not in hello:
                 members = [{"_id": 0, "host": f"127.0.0.1:{self.port}"}]
-                client.admin.command("replSetInitiate", {"_id": "tokenbus", "members": members})
+                client.admin.command("replSetInitiate", {"_id": self.set_name, "members": members})
             if not hello["isWritablePrimary"]:
                 raise ConnectionError("no primary yet")
 
@@ -87,3 +87,48 @@ class MongoDB(DatabaseServer):
     def drop(self, name):
         with self.client() as client:
             client.drop_database(name)
+
+
+class _ClusterMember(MongoDB):
+    """A replica set of one, as a shard or as the config server."""
+
+    def __init__(self, role):
+        super().__init__(replica_set=True, set_name=fresh_name())
+        self.flags.append(f"--{role}")
+        self.address = f"{self.set_name}/127.0.0.1:{self.port}"
+
+
+class ShardedMongoDB(MongoDB):
+    """A router, a config server and two shards, whose names are in `shards`.
+
+    They reach each other on loopback, so they are always processes, never containers.
+    """
+
+    variable = "TOKENBUS_TEST_MONGO_SHARDED"
+
+    def __init__(self):
+        super().__init__()
+        self.members = [_ClusterMember(role) for role in ("configsvr", "shardsvr", "shardsvr")]
+        for member in self.members:
+            self.cleanup.callback(member.close)
+        self.shards = [member.set_name for member in self.members[1:]]
+
+    def process(self):
+        local = ["--port", self.port, "--bind_ip", "127.0.0.1", "--nounixsocket", "--quiet"]
+        command = [*mongod("mongos"), *local, "--configdb", self.members[0].address]
+        return Process(command, self.folder, signal.SIGTERM)
+
+    def start(self):
+        for server in (*self.members, self):
+            if server.host is None:
+                server.host = server.process()
+                server.cleanup.callback(server.host.remove)
+        for member in self.members:
+            member.launch()
+        for member in self.members:
+            member.wait()
+        super().start()
+        with self.client() as client:
+            for shard in self.members[1:]:
+                client.admin.command("addShard", shard.address)
+        return self
