@@ -1,21 +1,44 @@
 """MySQL and MariaDB, through PyMySQL."""
 
 import secrets
+import ssl
+from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import URL, create_engine, event, text
 from sqlalchemy.exc import OperationalError
 
+from tokenbus.backends.sql import mysql_connection
 from tokenbus.backends.sql.database import RECEIPTS, Database
-from tokenbus.contracts.errors import OutageError, require
+from tokenbus.backends.sql.mysql_connection import pymysql
+from tokenbus.contracts.errors import OutageError, TokenbusError
 
-pymysql = require("pymysql", "mysql")
-
-# A full disk, too many connections, a refused login, no database, shutdown, read-only, a lost connection.
-_AWAY = {1021, 1040, 1044, 1045, 1049, 1053, 1114, 1290, 1698, 1927, 2002, 2003, 2006, 2013, 4031}
 _DISK_FULL = {1021, 1114}
+# The codes of what ends by itself. A refused login or a missing database does not.
+_UNAVAILABLE = {
+    *_DISK_FULL,
+    *(
+        1040,
+        1041,
+        1135,
+        1203,
+        1226,
+    ),  # no connection, memory or thread to spare, or an account's quota is spent
+    *(1047, 1053, 3032),  # a cluster node that is not ready, a shutdown, offline mode
+    *(1290, 1836),  # read-only, as during a failover
+    *(1158, 1159, 1160, 1161, 2002, 2003, 2006, 2013),  # the network
+    *(1927, 3169, 4031),  # the server has ended the session
+}
 _LABELS = 4
 RECEIPTS.dialect_kwargs["mysql_engine"] = "InnoDB"  # another default engine might not roll back
+
+
+class _ConnectionRefused(TokenbusError):
+    """The server will not let this URL in, however long one waits."""
+
+
+def _code(error: BaseException) -> object:
+    return error.args[0] if isinstance(error, pymysql.Error) and error.args else None
 
 
 class Target(Database):
@@ -26,7 +49,24 @@ class Target(Database):
             drivername="mysql+pymysql", query={"charset": "utf8mb4", "connect_timeout": "5", **url.query}
         )
         self.engine = create_engine(url)
+        event.listen(self.engine, "do_connect", self._connect)
         event.listen(self.engine, "connect", self._label)
+
+    def _connect(self, _dialect: object, _record: object, _arguments: object, options: dict[str, Any]) -> Any:
+        """Connect, and give a refusal that will not end as an error that names its cause."""
+        try:
+            return mysql_connection.connect(options)
+        except pymysql.Error as error:
+            if self.is_outage(error):
+                raise
+            cause = error.args[-1] if error.args else error
+            raise _ConnectionRefused(f"{self.what} was refused: {cause}; check its URL") from None
+        except RuntimeError as error:  # PyMySQL lacks the package for this way to log in
+            raise _ConnectionRefused(
+                f"{self.what} cannot log in: {error}; install that package with pip"
+            ) from None
+        except (OSError, TypeError, ValueError) as error:  # an unknown option, or a missing certificate file
+            raise _ConnectionRefused(f"{self.what} has a wrong option in its URL: {error}") from None
 
     def _label(self, driver: Any, _: object) -> None:
         """Sessions have no name here, but others can see who holds a named lock."""
@@ -39,10 +79,12 @@ class Target(Database):
     def is_outage(self, error: BaseException) -> bool:
         if isinstance(error, pymysql.InterfaceError):
             return True
-        return isinstance(error, pymysql.Error) and bool(error.args) and error.args[0] in _AWAY
+        if isinstance(getattr(error, "original_exception", None), ssl.SSLCertVerificationError):
+            return False  # PyMySQL gives it the code of a server that is down
+        return _code(error) in _UNAVAILABLE
 
     def is_storage_fault(self, error: BaseException) -> bool:
-        return isinstance(error, pymysql.Error) and bool(error.args) and error.args[0] in _DISK_FULL
+        return _code(error) in _DISK_FULL
 
     def ping(self) -> None:
         """Reach the server, and ask whether it is read-only: error 1290 stands for other options too."""
@@ -51,7 +93,8 @@ class Target(Database):
                 raise OutageError(self.what, "it is read-only", is_storage_fault=True)
 
     def evict(self, session: str) -> None:
-        with self.watched(), self.engine.connect() as connection:
+        # Without a login nothing can be ended. The takeover goes on, and its job fails with the cause.
+        with suppress(_ConnectionRefused), self.watched(), self.engine.connect() as connection:
             for number in range(_LABELS):
                 if holder := connection.scalar(
                     text("SELECT IS_USED_LOCK(:name)"), {"name": f"{session}/{number}"}

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.mongo_import.world import World
+from tests.mongo_import.world import MYSQL_8, World
+from tests.servers import MySQL
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +16,19 @@ def sqlite_url(tmp_path):
     return f"sqlite:///{tmp_path / 'target.db'}"
 
 
-@pytest.fixture(params=["sqlite", "postgres", "mariadb"])
+@pytest.fixture(scope="session")
+def mysql():
+    with MySQL.shared() as server:
+        yield server
+
+
+@pytest.fixture
+def mysql_url(mysql):
+    with mysql.database() as url:
+        yield url
+
+
+@pytest.fixture(params=["sqlite", "postgres", "mariadb", MYSQL_8])
 def world(request, mongo_url):
     """A MongoDB database, and each kind of target in turn."""
     with World(mongo_url, request.getfixturevalue(f"{request.param}_url")) as world:

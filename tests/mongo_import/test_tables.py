@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from tests.mongo_import.oracle import assert_holds
-from tests.mongo_import.world import World, numbered
+from tests.mongo_import.world import MYSQL_8, World, numbered
 from tests.servers.base import fresh_name
 from tokenbus.contracts.errors import DataError, UsageError
 
@@ -46,7 +46,7 @@ def test_replace_keeps_indexes_views_and_other_columns(world):
     assert indexes(world) == ["by_n"]
 
 
-@pytest.mark.parametrize("world", ["postgres", "mariadb"], indirect=True)
+@pytest.mark.parametrize("world", ["postgres", "mariadb", MYSQL_8], indirect=True)
 def test_replace_keeps_grants(world):
     versions(world, 1)
     world.run()
@@ -92,7 +92,7 @@ def test_a_view_as_target_is_refused(world):
     assert world.tables() == ["things"]
 
 
-@pytest.mark.parametrize("world", ["postgres", "mariadb"], indirect=True)
+@pytest.mark.parametrize("world", ["postgres", "mariadb", MYSQL_8], indirect=True)
 def test_a_schema_and_variables_in_the_name(world):
     versions(world, 1)
     schema = fresh_name()
@@ -170,7 +170,7 @@ def test_a_column_of_nulls_gets_its_type_later_beside_a_view(world):
     assert world.values("DISTINCT v") == [(5,)]
 
 
-@pytest.mark.parametrize("world", ["mariadb"], indirect=True)
+@pytest.mark.parametrize("world", ["mariadb", MYSQL_8], indirect=True)
 def test_a_refused_widening_leaves_a_mysql_table_usable(world):
     versions(world, 1)
     world.run()
@@ -183,7 +183,7 @@ def test_a_refused_widening_leaves_a_mysql_table_usable(world):
     assert world.values("_id, v") == [(0, 2), (1, 2), (2, 2)]
 
 
-@pytest.mark.parametrize("world", ["mariadb"], indirect=True)
+@pytest.mark.parametrize("world", ["mariadb", MYSQL_8], indirect=True)
 def test_a_mysql_column_is_widened_whole_even_if_the_import_then_fails(world):
     world.fill({"n": 1, "flag": True})
     world.run()

@@ -11,14 +11,19 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pymongo
+import pytest
 import sqlalchemy as sa
 
+import tokenbus
 from tokenbus.backends.sql import connect
 from tokenbus.consumers.mongo_import import source, steps
 from tokenbus.consumers.mongo_import.catalog import Catalog
 from tokenbus.consumers.mongo_import.targets import target_for
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.variables import handed_on
+
+# A parameter of the fixture `world`. MySQL itself must be downloaded, so it runs with the slow tests.
+MYSQL_8 = pytest.param("mysql", marks=pytest.mark.slow)
 
 
 def numbered(documents):
@@ -58,6 +63,16 @@ class World(ExitStack):
             return scope.finish()
         finally:
             self.open_scopes.discard(scope.id)
+
+    def call(self, collection="things", **settings):
+        """One whole import through the public API. Gives its summary."""
+        return tokenbus.import_collection(
+            self.mongo_url, collection, to=self.target_url, **{"processes": 1, **settings}
+        )
+
+    def arguments(self, *flags, collection="things"):
+        """The same import as arguments of the command."""
+        return "import", self.mongo_url, collection, "--to", self.target_url, "--processes", 1, *flags
 
     def sql(self, *statements):
         """Run statements, with names in double quotes on every database. Gives the last one's rows."""

@@ -8,7 +8,7 @@ from tests.servers.programs import conda, run
 
 
 class MySQL(MariaDB):
-    """MySQL 8.4 itself. It takes the same settings and statements as MariaDB, but is installed differently."""
+    """MySQL 8.4 itself. It takes the same settings and statements as MariaDB."""
 
     variable = "TOKENBUS_TEST_MYSQL"
 
