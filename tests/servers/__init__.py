@@ -13,6 +13,7 @@ from tests.servers.kafka import Kafka, KafkaCluster
 from tests.servers.mariadb import MariaDB
 from tests.servers.mongodb import MongoDB, ShardedMongoDB
 from tests.servers.mysql import MySQL
+from tests.servers.pgbouncer import PgBouncer
 from tests.servers.postgresql import PostgreSQL
 from tests.servers.programs import Unavailable
 from tests.servers.proxy import Proxy
@@ -25,6 +26,7 @@ __all__ = [
     "MariaDB",
     "MongoDB",
     "MySQL",
+    "PgBouncer",
     "PostgreSQL",
     "Proxy",
     "Server",
