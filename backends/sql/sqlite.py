@@ -42,9 +42,13 @@ class Target(Database):
 
     @staticmethod
     def _begin(connection: Connection) -> None:
+        if connection.get_execution_options().get("isolation_level") == "AUTOCOMMIT":
+            return
+        # Only EXTRA makes a commit outlast a power cut in every journal mode. A handler may have changed
+        # it since the last transaction, but cannot within one.
+        connection.connection.cursor().execute("PRAGMA synchronous = EXTRA")
         # A transaction that reads first cannot wait for the write lock later: SQLite fails it at once.
-        if connection.get_execution_options().get("isolation_level") != "AUTOCOMMIT":
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
 
     def is_outage(self, error: BaseException) -> bool:
         return sqlite_file.is_outage(error)
