@@ -1,4 +1,4 @@
-"""SQL databases. What differs between them sits in one file each."""
+"""SQL databases. What differs between them sits in the files with their names."""
 
 import importlib
 import re
@@ -19,6 +19,7 @@ _MODULES = {
     "mysql": "mysql",
     "mariadb": "mysql",
 }
+_LEDGER_MODULES = {"sqlite": "sqlite", "postgres": "postgres_ledger"}
 
 
 def _module(url: str, what: str) -> str:
@@ -34,18 +35,19 @@ def _module(url: str, what: str) -> str:
         raise UsageError(f'{what} is a "{parsed.drivername}" URL; use sqlite, postgresql, mysql or mariadb')
     if parsed.get_backend_name() == "sqlite" and Path(parsed.database or ":memory:").name == ":memory:":
         raise UsageError(f"{what} needs a file, such as sqlite:///data.db, since several processes share it")
-    return f"{__name__}.{_MODULES[parsed.get_backend_name()]}"
+    return _MODULES[parsed.get_backend_name()]
 
 
 def connect(url: str, what: str = "the database", session: str = "tokenbus") -> Database:
     """A user's database. `session` labels its connections, so that a takeover can end them."""
-    database: Database = importlib.import_module(_module(url, what)).Target(make_url(url), what, session)
+    module = importlib.import_module(f"{__name__}.{_module(url, what)}")
+    database: Database = module.Target(make_url(url), what, session)
     return database
 
 
 def connect_ledger(url: str, namespace: str) -> LedgerDatabase:
-    module = importlib.import_module(_module(url, "ledger"))
-    if not hasattr(module, "LedgerHome"):
+    if not (name := _LEDGER_MODULES.get(_module(url, "ledger"))):
         raise UsageError("the ledger lives in SQLite or PostgreSQL")
+    module = importlib.import_module(f"{__name__}.{name}")
     database: LedgerDatabase = module.LedgerHome(make_url(url), namespace)
     return database

@@ -34,6 +34,10 @@ def row_maker(names: tuple[str, ...]) -> Any:
     return row._make
 
 
+def _driver_error(error: BaseException) -> BaseException:
+    return error.orig if isinstance(error, DBAPIError) and error.orig else error
+
+
 class Server(ABC):
     engine: Engine
     what: str
@@ -46,21 +50,30 @@ class Server(ABC):
     def is_storage_fault(self, error: BaseException) -> bool:
         """Whether a driver's error says that the disk is full, read-only or damaged."""
 
+    def is_interruption(self, error: BaseException) -> bool:
+        """Whether the server has broken a statement off, for a timeout or a deadlock."""
+        return False
+
     def outage(self, error: BaseException) -> OutageError | None:
-        cause = error.orig if isinstance(error, DBAPIError) and error.orig else error
-        if not self.is_outage(cause):
-            return None
+        cause = _driver_error(error)
+        return self._unavailable(cause) if self.is_outage(cause) else None
+
+    def _unavailable(self, cause: BaseException) -> OutageError:
         first_line = str(cause).strip().partition("\n")[0]
         return OutageError(self.what, first_line, is_storage_fault=self.is_storage_fault(cause))
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """The one place where a driver's errors become outages."""
+        """Turn the driver's errors from Tokenbus's own statements into outages.
+
+        An interruption is one too, whereas in a handler's statement it fails the job.
+        """
         try:
             yield
         except Exception as error:
-            if outage := self.outage(error):
-                raise outage from None
+            cause = _driver_error(error)
+            if self.is_outage(cause) or self.is_interruption(cause):
+                raise self._unavailable(cause) from None
             raise
 
 
