@@ -21,6 +21,14 @@ class Payload:
         return bool(self._message.payload if self._message.kind == Kind.CALL else self._message.value)
 
     @property
+    def is_tombstone(self) -> bool:
+        """Whether it is a record with no value, or a call that hands one on."""
+        if self._message.kind != Kind.CALL:
+            return self._message.value is None
+        source = None if self._message.payload else self._context.source(self._message)
+        return source is not None and source.tombstone
+
+    @property
     def backup(self) -> str | None:
         return None if self._is_chunk() else self._message.payload
 

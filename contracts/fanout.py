@@ -68,6 +68,8 @@ class FanOut(Struct, kw_only=True, omit_defaults=True):
     spool: str | None = None
     """The stored file that holds them otherwise."""
     payload: str | None = None
+    tombstone: bool = False
+    """It hands on a record that had no value. As an event it has none either."""
     headers: list[tuple[str, bytes]] = []
     encoding: str | None = None
     """What lines, which are spooled as UTF-8, are sent as."""

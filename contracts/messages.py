@@ -156,9 +156,10 @@ def encode(fanout: FanOut, lane: int, counters: range, items: list[bytes]) -> It
         items = list(map(value.__mod__, zip(numbers, items, strict=True)))
     elif fanout.encoding:
         items = [line.decode().encode(fanout.encoding) for line in items]
+    values = [None] if fanout.tombstone and not is_call else items
     return (  # one at a time, or the garbage collector would take longer than the sending
         (key, item, [*shared, ("ce_id", name + number), ("ce_sequence", number.zfill(12))])
-        for number, item in zip(numbers, items, strict=True)
+        for number, item in zip(numbers, values, strict=True)
     )
 
 

@@ -50,6 +50,10 @@ class Received(Protocol):
     def exists(self) -> bool: ...
 
     @property
+    def is_tombstone(self) -> bool:
+        """It stands for a record with no value, which deletes its key on a compacted topic."""
+
+    @property
     def backup(self) -> str | None:
         """Its name in the payload store, if it is a whole file there."""
 
@@ -158,9 +162,11 @@ class Preparation:
             hint = suggestion(name, self._values.keys() - {name})
             raise DataError(f'the variable "{name}", which holds the token list, is not set{hint}')
         encoding = callee.encoding if callee else "utf-8"
+        # A handler that writes output has replaced the tombstone; one that writes none hands it on.
+        fanout.tombstone = not (route.content == "output" and sheets) and self._received.is_tombstone
         if not callee and not name:
             self._fill_event(fanout, route, sheets)
-        elif not isinstance(route, RangesRoute):
+        elif not fanout.tombstone and not isinstance(route, RangesRoute):
             fanout.payload = self._payload(route, sheets, encoding)
         if name:
             self._fill_tokens(fanout, route, callee, encoding)
