@@ -24,6 +24,7 @@ from tokenbus.contracts.messages import Outgoing
 
 _UNKNOWN_TOPIC, _TOPIC_EXISTS = 3, 36
 _OPERATION_BITS: dict[Access, int] = {"Read": 3, "Write": 4, "Delete": 6}
+_OPERATIONS_UNKNOWN = -(2**31)
 _READING = {"enable_auto_commit": False, "auto_offset_reset": "none", "isolation_level": "read_committed"}
 
 
@@ -163,7 +164,7 @@ class KafkaBus(Bus):
         found = {
             access: kafka_refusals.denied(access, topic)
             for access, bit in _OPERATION_BITS.items()
-            if access in wanted and not allowed >> bit & 1
+            if access in wanted and allowed != _OPERATIONS_UNKNOWN and not allowed >> bit & 1
         }
         if "Create" in wanted and code == _UNKNOWN_TOPIC:
             try:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from aiokafka.client import ConnectionGroup
+
 
 class Throttle:
     """The pauses that brokers have asked of one client.
@@ -15,7 +17,8 @@ class Throttle:
 
     def __init__(self, network: Any) -> None:
         self._send, network.send = network.send, self._send_after_pause
-        self._pauses: dict[int, float] = {}
+        self._pauses: dict[object, float] = {}
+        """For each connection, when its pause ends."""
         self._deadlines: dict[asyncio.Timeout, float] = {}
 
     @property
@@ -24,12 +27,12 @@ class Throttle:
         return max(self._pauses.values(), default=0.0)
 
     async def _send_after_pause(self, node: int, request: Any, **options: Any) -> Any:
-        loop = asyncio.get_running_loop()
-        while self._pauses and (pause := self._pauses.get(node, 0) - loop.time()) > 0:
+        loop, connection = asyncio.get_running_loop(), (node, options.get("group", ConnectionGroup.DEFAULT))
+        while self._pauses and (pause := self._pauses.get(connection, 0) - loop.time()) > 0:
             await asyncio.sleep(pause)
         response = await self._send(node, request, **options)
         if milliseconds := getattr(response, "throttle_time_ms", 0):
-            self._pauses[node] = loop.time() + milliseconds / 1000
+            self._pauses[connection] = loop.time() + milliseconds / 1000
             for deadline in self._deadlines:
                 self.renew(deadline)
         return response

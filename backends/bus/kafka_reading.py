@@ -9,6 +9,7 @@ from typing import Any
 from aiokafka import TopicPartition, errors
 from aiokafka.client import ConnectionGroup, CoordinationType
 from aiokafka.protocol.commit import OffsetCommitRequest
+from aiokafka.protocol.coordination import FindCoordinatorRequest
 
 from tokenbus.backends.bus import kafka_refusals
 from tokenbus.backends.bus.interface import Fetched, OutOfRangeError, Reader, RefusedError
@@ -111,11 +112,16 @@ class KafkaReader(Reader):
         network = network_of(self._consumer)
         try:
             if self._coordinator is None:
-                self._coordinator = await network.coordinator_lookup(CoordinationType.GROUP, group)
+                # Not on the usual connection, where it would wait for the fetch in flight.
+                request = FindCoordinatorRequest(group, CoordinationType.GROUP)
+                found = await network.send(
+                    network.get_random_node(), request, group=ConnectionGroup.COORDINATION
+                )
+                if found.error_code:
+                    return int(found.error_code)
+                self._coordinator = found.coordinator_id
             codes = await commit_offsets(network, self._coordinator, group, self._topic, offsets)
-        except errors.BrokerResponseError as error:
-            return int(error.errno)
-        except (errors.NodeNotReadyError, errors.KafkaConnectionError):
+        except (errors.NodeNotReadyError, errors.KafkaConnectionError, errors.RequestTimedOutError):
             return int(errors.GroupCoordinatorNotAvailableError.errno)
         return next(filter(None, codes), 0)
 
