@@ -1,99 +1,116 @@
-"""A PyMySQL connection that tells a silent server from a slow statement.
+"""A PyMySQL connection under the watchdog, which tells a silent server from a slow statement.
 
 PyMySQL either waits for ever or gives every statement one deadline. This is the only file that reaches
 into its private parts.
 """
 
 import io
+import secrets
 import socket
-from collections.abc import Callable
-from contextlib import closing, suppress
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Collection, Sequence
+from contextlib import closing
+from typing import Any
 
+from tokenbus.backends.sql import watchdog
 from tokenbus.contracts.errors import require
 
 pymysql = require("pymysql", "mysql")
 
-_SILENCE_SECONDS = 5
-_WRITE_SECONDS = 120  # for one whole statement, which may have 64 MB
-_CONNECTION_LOST = (2003, 2006, 2013)
+_LOST = 2013
 _SERVER = "CONCAT_WS(':', @@hostname, @@port, @@server_id)"
+_IS_SERVED = (
+    "SELECT count(*) FROM information_schema.processlist WHERE id = %s AND command <> 'Sleep'"
+    " AND coalesce(state, '') NOT IN ('Writing to net', 'Sending to client')"
+)
 
 
-class _Session(NamedTuple):
-    id: int
-    server: str
+class _Session(watchdog.Session):
+    """It holds the named lock `label`, since a server that restarts gives its `id` to another session."""
+
+    def __init__(self, connection: Any, prober: "_Prober") -> None:
+        super().__init__(prober, connection._sock.fileno())
+        self.label = f"tokenbus {secrets.token_hex(8)}"
+        with connection.cursor() as cursor:
+            cursor.execute(f"SELECT CONNECTION_ID(), {_SERVER}, GET_LOCK(%s, 0)", [self.label])
+            self.id, self.server, _ = cursor.fetchone()
+
+    def lost(self, cause: str) -> Exception:
+        error: Exception = pymysql.OperationalError(_LOST, cause)
+        return error
+
+
+class _Prober(watchdog.Prober[_Session]):
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Prober) and self._options == other._options
+
+    def __hash__(self) -> int:
+        return hash((self._options.get("host"), self._options.get("port")))
+
+    def find_unserved(self, sessions: Sequence[_Session]) -> Collection[_Session]:
+        unserved = []
+        try:
+            with closing(pymysql.connect(**self._options)) as connection, connection.cursor() as cursor:
+                for session in sessions:
+                    cursor.execute(f"SELECT {_SERVER}, ({_IS_SERVED})", [session.id])
+                    # Behind a load balancer another server may answer, which says nothing about this one.
+                    if cursor.fetchone() == (session.server, 0):
+                        unserved.append(session)
+        except pymysql.Error as error:  # a server that refuses one more connection is alive
+            return sessions if isinstance(error.__context__, TimeoutError) else []
+        return unserved
+
+    def end(self, sessions: Sequence[_Session]) -> bool:
+        try:
+            with closing(pymysql.connect(**self._options)) as connection, connection.cursor() as cursor:
+                for session in sessions:
+                    cursor.execute("SELECT IS_USED_LOCK(%s)", [session.label])
+                    if holder := cursor.fetchone()[0]:
+                        cursor.execute("KILL %s", [holder])
+        except pymysql.Error:
+            return False
+        return True
 
 
 class _Answers(io.RawIOBase):
-    """Reads from the socket, and after each silence asks whether the answer can still come."""
+    """Reads from the socket, and marks the wait."""
 
-    def __init__(self, sock: socket.socket, is_working: Callable[[], bool], end: Callable[[], None]) -> None:
-        self._socket, self._is_working, self._end = sock, is_working, end
+    def __init__(self, sock: socket.socket, session: _Session) -> None:
+        self._socket, self._session = sock, session
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        doubted = False
-        while True:
-            try:
-                return self._socket.recv_into(buffer)
-            except TimeoutError as error:
-                if error.errno:  # the system has given up on the connection
-                    raise
-            if self._is_working():
-                doubted = False
-            elif not doubted:  # the answer may have left the server just now
-                doubted = True
-            else:
-                self._end()
-                raise TimeoutError("the server does not answer")
+        with self._session:
+            if not (count := self._socket.recv_into(buffer)):
+                raise ConnectionError("the server has closed the connection")
+            return count
 
 
-class _Watch:
-    """Looks after one session through other connections."""
+def _mark_waits(connection: Any, session: _Session) -> None:
+    write, reference = type(connection)._write_bytes, weakref.ref(connection)
 
-    def __init__(self, session: _Session, options: dict[str, Any]) -> None:
-        self._session, self._options = session, options
-        self._is_idle = False
+    def marked_write(data: bytes) -> None:
+        with session:
+            write(reference(), data)
 
-    def _run(self, sql: str) -> Any:
-        with closing(pymysql.connect(**self._options)) as other, other.cursor() as cursor:
-            cursor.execute(sql)
-            return cursor.fetchone()
-
-    def is_working(self) -> bool:
-        """False if the server is silent, or is running no statement for the session."""
-        self._is_idle = False
-        state = f"SELECT command FROM information_schema.processlist WHERE id = {self._session.id}"
-        try:
-            server, command = self._run(f"SELECT {_SERVER}, ({state})")
-        except pymysql.Error as error:  # a server that refuses one more connection is alive
-            return not error.args or error.args[0] not in _CONNECTION_LOST
-        if server != self._session.server:  # behind a load balancer, which says nothing about ours
-            return True
-        self._is_idle = command == "Sleep"
-        return command is not None and not self._is_idle
-
-    def end(self) -> None:
-        """End the session if the server still holds it, so that its locks do not block the next one."""
-        if self._is_idle:
-            with suppress(pymysql.Error):
-                self._run(f"KILL {self._session.id}")
+    connection._write_bytes = marked_write
+    connection._read_timeout = None
+    connection._rfile.close()
+    connection._rfile = io.BufferedReader(_Answers(connection._sock, session))
 
 
 def connect(options: dict[str, Any]) -> Any:
-    """Log in within `connect_timeout`. A `read_timeout` among the options takes the place of the watch."""
-    options = {"write_timeout": _WRITE_SECONDS, **options}
+    """Log in within `connect_timeout`. A `read_timeout` among the options takes the watchdog's place."""
     if "read_timeout" in options:
         return pymysql.connect(**options)
-    options["read_timeout"] = options["connect_timeout"]
+    options = {**options, "read_timeout": options["connect_timeout"]}
     connection = pymysql.connect(**options)
-    with connection.cursor() as cursor:
-        cursor.execute(f"SELECT CONNECTION_ID(), {_SERVER}")
-        watch = _Watch(_Session(*cursor.fetchone()), options)
-    connection._read_timeout = _SILENCE_SECONDS
-    connection._rfile.close()
-    connection._rfile = io.BufferedReader(_Answers(connection._sock, watch.is_working, watch.end))
+    session = _Session(connection, _Prober(options))
+    _mark_waits(connection, session)
+    watchdog.watch(session)
     return connection

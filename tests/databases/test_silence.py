@@ -1,5 +1,6 @@
 """A connection that has fallen silent is an outage. A statement that takes long is none."""
 
+import re
 import time
 from textwrap import dedent
 
@@ -53,6 +54,9 @@ def start(site, target, payload):
         slow("postgresql", True, False),
         slow("postgresql", False, True),
         slow("pgbouncer", False, False),
+        slow("mariadb", False, False),
+        slow("mariadb", True, False),
+        slow("mariadb", False, True),
     ],
 )
 def test_a_commit_that_is_never_answered(request, embedded, kind, delivered, new):
@@ -70,7 +74,9 @@ def test_a_commit_that_is_never_answered(request, embedded, kind, delivered, new
     proxy.resume()
     assert proxy.triggered.ended.wait(10) or kind == "pgbouncer"
     assert rows() == [1, 2, 3, 4, 5]
-    assert 'the connection "target" is unavailable: it does not answer' in probe.worker.log.read_text()
+    assert re.search(
+        'the connection "target" is unavailable: .*it does not answer', probe.worker.log.read_text()
+    )
 
 
 @pytest.mark.slow
@@ -146,7 +152,7 @@ PATIENT = """
 
 @pytest.mark.parametrize(
     ("kind", "seconds"),
-    [("postgresql", 12), slow("postgresql", 30), slow("pgbouncer", 20)],
+    [("postgresql", 12), slow("postgresql", 30), slow("pgbouncer", 20), slow("mariadb", 20)],
 )
 def test_a_healthy_connection_is_never_cut(request, embedded, kind, seconds):
     url, target = database(request, embedded, kind)
