@@ -5,12 +5,13 @@ import ssl
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import URL, create_engine, event, text
+from sqlalchemy import URL, Connection, create_engine, event, text
 from sqlalchemy.exc import OperationalError
 
 from tokenbus.backends.sql import mysql_connection
-from tokenbus.backends.sql.database import RECEIPTS, Database
+from tokenbus.backends.sql.database import RECEIPTS, Database, Receipt
 from tokenbus.backends.sql.mysql_connection import pymysql
+from tokenbus.backends.sql.mysql_durability import Durability
 from tokenbus.contracts.errors import OutageError, TokenbusError
 
 _DISK_FULL = {1021, 1114}
@@ -48,9 +49,12 @@ class Target(Database):
         url = url.set(
             drivername="mysql+pymysql", query={"charset": "utf8mb4", "connect_timeout": "5", **url.query}
         )
-        self.engine = create_engine(url)
+        self._durability = Durability(what, url.query.get("durable"))
+        self.engine = create_engine(url.difference_update_query(["durable"]))
         event.listen(self.engine, "do_connect", self._connect)
         event.listen(self.engine, "connect", self._label)
+        if session != "tokenbus":  # a runner's, which should not start a handler that it cannot commit
+            event.listen(self.engine, "connect", self._durability.require)
 
     def _connect(self, _dialect: object, _record: object, _arguments: object, options: dict[str, Any]) -> Any:
         """Connect, and give a refusal that will not end as an error that names its cause."""
@@ -91,6 +95,14 @@ class Target(Database):
         with self.watched(), self.engine.connect() as connection:
             if connection.scalar(text("SELECT @@read_only")) not in (0, "OFF"):
                 raise OutageError(self.what, "it is read-only", is_storage_fault=True)
+            self._durability.require(connection.connection)
+
+    def commit(self, connection: Connection, receipts: list[Receipt]) -> None:
+        self._durability.require(connection.connection)
+        super().commit(connection, receipts)
+
+    def is_interruption(self, error: BaseException) -> bool:
+        return _code(error) in (1205, 1213, 1317, 1969, 3024)  # a lock wait, a deadlock, a kill, time limits
 
     def evict(self, session: str) -> None:
         # Without a login nothing can be ended. The takeover goes on, and its job fails with the cause.

@@ -5,16 +5,29 @@ from textwrap import dedent
 import pytest
 
 from tests.outages.rows import INSERT, Rows
-from tests.servers import PostgreSQL
+from tests.servers import MariaDB, PostgreSQL
 from tests.site import until
 
 PROJECT = 'profiles.write = { handler = "steps:write", transaction = "target", retries = 0 }'
+WRITE = INSERT + dedent("""
+    def write(job):
+        insert(job)
+        note(job.counter)
+        if job.counter == 2:
+            wait_for("go")
+""")
 
 
 @pytest.fixture(scope="module")
 def hasty_postgres():
     """It writes its log only when a commit asks for that."""
     with PostgreSQL(synchronous_commit="off", wal_writer_delay="10s") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def own_mariadb():
+    with MariaDB() as server:
         yield server
 
 
@@ -47,6 +60,43 @@ def test_rows_outlast_a_crash_of_postgresql(embedded, hasty_postgres, options, s
     embedded.touch("crashed")
     assert worker.wait(60) == 0
     assert rows() == list(range(1, 201))
+
+
+@pytest.mark.parametrize("setting", [0, 2])
+def test_a_mariadb_that_may_lose_commits_is_refused(embedded, own_mariadb, setting):
+    own_mariadb.execute(f"SET GLOBAL innodb_flush_log_at_trx_commit = {setting}")
+    target = embedded.stores["connections.target"] = own_mariadb.create_database()
+    rows = Rows(target)
+    project = embedded.open(PROJECT, WRITE)
+    cause = f"innodb_flush_log_at_trx_commit = {setting}"
+    assert cause in embedded.command("check", status=1).stderr
+
+    run = project.publish("write")
+    worker = embedded.start("work", "--processes", 1)
+    until(lambda: cause in worker.log.read_text())
+    assert (project.status(run).state, embedded.notes(), worker.poll()) == ("held", [], None)
+    worker.terminate()
+    worker.wait()
+
+    embedded.stores["connections.target"] += "?durable=false"
+    embedded.write(PROJECT)
+    project.retry(run)
+    embedded.command("work", "--drain", "--processes", 1)
+    assert rows() == [1]
+
+
+def test_mariadb_is_refused_when_its_setting_changes_under_a_worker(embedded, own_mariadb):
+    own_mariadb.execute("SET GLOBAL innodb_flush_log_at_trx_commit = 1")
+    target = embedded.stores["connections.target"] = own_mariadb.create_database()
+    rows = Rows(target)
+    project = embedded.open(PROJECT, WRITE + "        time.sleep(1)  # it is asked once a second\n")
+    run = project.publish("write", tokens=range(3))
+    embedded.start("work", "--processes", 1)
+    until(lambda: embedded.notes() == [1, 2])
+    own_mariadb.execute("SET GLOBAL innodb_flush_log_at_trx_commit = 0")
+    embedded.touch("go")
+    assert until(lambda: {project.status(run).state} & {"held", "done"}) == {"held"}
+    assert rows() == [1]
 
 
 @pytest.mark.parametrize("journal", ["delete", "wal"])
