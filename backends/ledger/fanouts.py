@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from tokenbus.backends.ledger import files
 from tokenbus.backends.ledger.connection import Tx
 from tokenbus.contracts.fanout import Answer, FanOut, derive_id
+from tokenbus.contracts.import_summaries import add_summary
 from tokenbus.contracts.messages import shared_key
 from tokenbus.contracts.variables import called
 
@@ -233,7 +234,9 @@ def _completion(row: Any, fanout: FanOut) -> FanOut:
 
 def add_results(tx: Tx, scope: str, results: bytes) -> None:
     before = tx.value("SELECT results FROM fanouts WHERE id = :id", id=scope)
-    tx.update("fanouts", scope, results=json.encode(json.decode(before or b"{}") | json.decode(results)))
+    tx.update(
+        "fanouts", scope, results=json.encode(add_summary(json.decode(before or b"{}"), json.decode(results)))
+    )
 
 
 def reply(tx: Tx, fanout_id: str, answer: Answer) -> None:
