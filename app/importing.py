@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial, update_wrapper
@@ -20,9 +21,9 @@ from tokenbus.consumers.supervisor import Observer
 from tokenbus.contracts import variables
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import DataError, TokenbusError, UsageError
-from tokenbus.contracts.mongo import MongoImport
+from tokenbus.contracts.mongo import STALE_SECONDS, MongoImport
 from tokenbus.contracts.profile import Profile
-from tokenbus.contracts.status import RunStatus
+from tokenbus.contracts.status import RunStatus, StepProgress
 from tokenbus.contracts.text import suggestion
 from tokenbus.portal import Portal
 from tokenbus.project import Project
@@ -100,25 +101,76 @@ def _status(project: Project) -> RunStatus | None:
     return None
 
 
+def _loads(status: RunStatus) -> StepProgress | None:
+    return next((step for step in status.steps if step.name.endswith(".load")), None)
+
+
+def _abandon(project: Project) -> None:
+    """Remove what the run has staged in the target."""
+    from tokenbus.consumers.mongo_import import steps  # which takes a while to load
+
+    target = project.stores.database("target")
+    try:
+        steps.abandon(target, project.stores.ledger.id)
+    finally:
+        target.engine.dispose()
+
+
+def _remove(project: Project, home: Path) -> None:
+    project.close()
+    gone = home.rename(home.with_suffix(f".{os.getpid()}"))  # at once, unlike its files
+    shutil.rmtree(gone)
+
+
+def _interrupted(home: Path, status: RunStatus, last_write: float) -> float:
+    """When the run was interrupted. A later call that loaded no more ranges does not count."""
+    loads = _loads(status)
+    note = home / f"interrupted-after-{loads.done if loads else 0}-ranges"
+    if not note.exists():
+        note.touch()
+        os.utime(note, (last_write, last_write))
+    return note.stat().st_mtime
+
+
+def _drop_stale_progress(config: Config, home: Path) -> None:
+    """Give up a run that was interrupted long ago, since its ranges would pass for fresh ones."""
+    folder = _lock(home)
+    try:
+        # Before the ledger is opened, which writes to it.
+        if not (writes := [file.stat().st_mtime for file in home.iterdir()]):
+            return
+        with Project(config.at(config.root, home=home)) as project:
+            if not (status := _status(project)):
+                return
+            interrupted = _interrupted(home, status, max(writes))
+            if time.time() - interrupted > STALE_SECONDS:
+                when = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(interrupted))
+                log.warning(
+                    "the same import was interrupted at %s UTC, over an hour ago; starting afresh", when
+                )
+                _abandon(project)
+                _remove(project, home)
+    finally:
+        os.close(folder)
+
+
 def _wind_up(project: Project) -> bool:
     """False if the run is to be resumed: it was stopped, or MongoDB broke off after some ranges."""
     status = _status(project)
     if status and status.state == "running":
         return False
-    loads = status and next((step for step in status.steps if step.name.endswith(".load")), None)
+    loads = _loads(status) if status else None
     if not status or not loads:
         return True
     if not status.ok and loads.done and all(_MAY_PASS.search(failure.error) for failure in status.failures):
         log.info("the ranges that were loaded are kept; the same call goes on with the rest")
         return False
-    target, ledger = project.stores.database("target"), project.stores.ledger.id
+    if not status.ok:
+        _abandon(project)
+        return True
+    target = project.stores.database("target")
     try:
-        if status.ok:
-            records.forget(target, ledger)
-        else:
-            from tokenbus.consumers.mongo_import import steps  # which takes a while to load
-
-            steps.abandon(target, ledger)
+        records.forget(target, project.stores.ledger.id)
     finally:
         target.engine.dispose()
     return True
@@ -126,6 +178,7 @@ def _wind_up(project: Project) -> bool:
 
 def carry_out(config: Config, vars: Mapping[str, Any], run: Callable[[Project], RunStatus]) -> RunStatus:
     """`run` runs `NAME` with the id `NAME`, which resumes what a crash has left, or raises."""
+    _drop_stale_progress(config, _home(config, vars))
     with _opened(config, vars) as (project, resumed):
         status = run(project)
     if not resumed or status.summaries[-1]["published"]:
@@ -150,9 +203,7 @@ def _opened(config: Config, vars: Mapping[str, Any]) -> Iterator[tuple[Project, 
             finally:
                 with suppress(TokenbusError):  # then the next call finds the run, and cleans up
                     if _wind_up(project):
-                        project.close()
-                        gone = home.rename(home.with_suffix(f".{os.getpid()}"))  # at once, unlike its files
-                        shutil.rmtree(gone)
+                        _remove(project, home)
     finally:
         os.close(folder)
 
@@ -198,7 +249,7 @@ def import_collection(
     """Import a collection into the database at the URL `to`. `settings` are those of `MongoImport`.
 
     Gives the summary, or raises a TokenbusError and leaves the table as it was. The same call resumes
-    after a crash. A dry run writes nothing, and gives the query, the columns and the plan.
+    within an hour of a crash. A dry run writes nothing, and gives the query, the columns and the plan.
     """
     vars = vars or {}
     config = configure(uri, collection, to, vars, **settings)

@@ -9,6 +9,9 @@ from tokenbus.contracts.described import describe_fields
 ColumnType = Literal["text", "integer", "float", "decimal", "boolean", "timestamp", "uuid", "binary", "json"]
 Mode = Literal["replace", "append", "upsert"]
 
+STALE_SECONDS = 3600
+"""How long an import may stand still before the ranges that it has read count as old."""
+
 _STRICT = ConfigDict(extra="forbid", frozen=True, json_schema_extra=describe_fields, defer_build=True)
 
 
@@ -57,7 +60,7 @@ class MongoImport(BaseModel):
     incremental: str | None = Field(default=None, min_length=1)
     """A field that grows with each change, such as `updated_at`. Only what changed is read."""
     overlap: float = Field(default=60, ge=0, le=1e9)
-    """The seconds before its mark at which an incremental import on dates begins to read."""
+    """The seconds before its mark at which an incremental import begins to read, if the mark holds a time."""
     columns: dict[str, ColumnType | DeclaredColumn] = Field(default_factory=dict)
     """Declared columns by name. With any, only their fields are read."""
 

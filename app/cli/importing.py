@@ -60,7 +60,7 @@ def import_command(
         bool, typer.Option("--dry-run", help="Print the query, the columns and the plan; write nothing.")
     ] = False,
 ) -> None:
-    """Import a MongoDB collection into a SQL table. After a crash, the same command resumes.
+    """Import a MongoDB collection into a SQL table. Within an hour of a crash, the same command resumes.
 
     Example: tokenbus import mongodb://localhost/shop orders --to sqlite:///shop.db
     """

@@ -42,6 +42,8 @@ class History:
     marks: dict[str, str] = field(default_factory=dict)  # by query
     written: float = 0  # when the newest run that was published began
     replaced: float = 0  # the same, among those that replaced the rows
+    backfilled: list[str] = field(default_factory=list)  # labels whose values have been taken out of `_extra`
+    selections: list[str] = field(default_factory=list)  # up to two of the `Part.selection`s of its rows
 
 
 @dataclass
@@ -81,6 +83,7 @@ class Part:
     mark: str | None
     partial: bool  # it read from a mark
     time_limit: float | None
+    selection: str = ""  # a digest of the collection and the filter or pipeline
 
     @property
     def stage(self) -> str:
@@ -99,6 +102,8 @@ class Loaded:
     staged: int
     aside: int
     tally: Tally
+    shared_id: str | None = None  # an `_id` that a document outside the query has too, on another shard
+    reading: tuple[float, float] | None = None  # when it began and ended
 
 
 class Catalog:

@@ -4,8 +4,9 @@ import hashlib
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 
+from tokenbus.consumers.mongo_import.room import Room
 from tokenbus.consumers.mongo_import.targets.base import Table, Target
-from tokenbus.consumers.mongo_import.values import Limits, family, type_for
+from tokenbus.consumers.mongo_import.values import NATURAL, Limits, family, type_for
 from tokenbus.contracts.errors import DataError
 from tokenbus.contracts.mongo import ColumnType
 
@@ -62,6 +63,8 @@ class Layout:
     columns: tuple[Column, ...]
     declared: dict[str, Declared] = field(default_factory=dict)  # by label; empty if every field is read
     key_family: str | None = None  # of every key in a staging table
+    filled: bool = False  # a sampled document has so many fields that a row must have room for all its values
+    full: frozenset[str] = frozenset()  # the labels of the columns that the row has no room to widen
 
     def path(self, column: Column) -> tuple[str, ...]:
         return self.declared[column.label].path if self.declared else (column.label,)
@@ -93,7 +96,15 @@ class Schema:
         self._taken |= {target.fold(name) for name in (EXTRA, KEY_TYPE, *target.reserved)}
         bound = {EXTRA, KEY_TYPE} | {column.name for column in self.columns.values()}
         self._free = {name: limits for name, limits in self.existing.items() if name not in bound}
-        self.room = target.max_columns
+        types = {name: limits.type for name, limits in self.existing.items() if name not in (EXTRA, KEY_TYPE)}
+        self._room = Room(target.row_limit(), types, found.more_bytes if found else 0)
+        self._filled = False
+        self.full: set[str] = set()
+        """The labels of the columns that the row has no room to widen."""
+
+    def expect_filled_rows(self) -> None:
+        """From here on, add and widen columns only as far as a row without NULLs has room."""
+        self._filled, self._room.limit = True, self._target.row_limit(filled=True)
 
     @property
     def has_free_columns(self) -> bool:
@@ -109,18 +120,13 @@ class Schema:
                     limits = self._free.pop(name)
                     self.columns[label] = Column(name, label, limits.type, limits=limits)
 
-    def add(self, labels: Iterable[str], needed: bool = False) -> None:
-        """Give each field a column, as long as the table has room."""
-        labels = list(labels)
-        self.adopt(labels)
-        for label in labels:
-            if label in self.columns:
-                continue
-            if len(self.columns) + len(self._free) >= self.room and not needed:
-                return
-            name = self._name(label)
-            self._taken.add(self._target.fold(name))
-            self.columns[label] = Column(name, label)
+    def add(self, expected: Mapping[str, ColumnType], needed: bool = False) -> None:
+        """Give each field a column, if the row has room for the type that it is expected to get."""
+        self.adopt(expected)
+        for label, type_ in expected.items():
+            if label not in self.columns and self._room.take(name := self._name(label), type_, needed):
+                self._taken.add(self._target.fold(name))
+                self.columns[label] = Column(name, label)
 
     def _name(self, label: str) -> str:
         name, attempt = label, 0
@@ -129,24 +135,43 @@ class Schema:
             name, attempt = self._target.shorten(label, spare=len(suffix)) + suffix, attempt + 1
         return name
 
-    def hold(self, kinds: Mapping[str, Set[str]], declared: Mapping[str, Declared]) -> None:
-        """Widen the columns for the kinds that an import has met."""
+    def hold(
+        self, kinds: Mapping[str, Set[str]], declared: Mapping[str, Declared], needed: bool = False
+    ) -> None:
+        """Widen the columns for the kinds that were met; unless `needed`, as far as there is room."""
         for label, column in self.columns.items():
             if declared and label not in declared:
                 continue
-            met = kinds.get(label, frozenset())
-            rule = declared.get(label, Declared((label,), None))
-            if rule.type == "text" and not column.limits:
-                self.columns[label] = replace(column, type="text", kinds=column.kinds | met)
-            else:
-                met = KINDS_OF[rule.type] if rule.type and rule.type != "text" else met
-                wider = column.holding(met, key=rule.path == ("_id",))
-                if wider.type != column.type and label in self.before:
-                    column = replace(
-                        column, kinds=column.kinds | self._unrecorded(self.before[label], wider.type)
-                    )
-                    wider = column.holding(met, key=rule.path == ("_id",))
+            met, rule = kinds.get(label, frozenset()), declared.get(label, Declared((label,), None))
+            if not met and not rule.type:
+                continue
+            wider = self._widened(column, met, rule)
+            if self._takes_room(wider, needed or bool(rule.type) or rule.path == ("_id",)):
                 self.columns[label] = wider
+                continue
+            self.full.add(label)
+            for kind in sorted(met, key=lambda kind: (NATURAL[kind] != column.type, kind)):
+                wider = self._widened(self.columns[label], {kind}, rule)
+                if self._takes_room(wider):
+                    self.columns[label] = wider
+
+    def _takes_room(self, column: Column, needed: bool = False) -> bool:
+        """Count the column with its new type, or give False if the row has no room for that."""
+        old = self.before.get(column.label)
+        return (old is not None and old.type == column.type) or self._room.take(
+            column.name, column.type, needed
+        )
+
+    def _widened(self, column: Column, met: Set[str], rule: Declared) -> Column:
+        if rule.type == "text" and not column.limits:
+            return replace(column, type="text", kinds=column.kinds | met)
+        met = KINDS_OF[rule.type] if rule.type and rule.type != "text" else met
+        is_key = rule.path == ("_id",)
+        wider = column.holding(met, is_key)
+        if wider.type == column.type or column.label not in self.before:
+            return wider
+        unrecorded = self._unrecorded(self.before[column.label], wider.type)
+        return replace(column, kinds=column.kinds | unrecorded).holding(met, is_key)
 
     def _unrecorded(self, column: Column, new: ColumnType) -> set[str]:
         """Kinds that others may have written, which a change of type must not harm."""
@@ -162,7 +187,7 @@ class Schema:
 
     def layout(self, declared: dict[str, Declared], key_family: str | None = None) -> Layout:
         columns = [column for label, column in self.columns.items() if not declared or label in declared]
-        return Layout(tuple(columns), declared, key_family)
+        return Layout(tuple(columns), declared, key_family, self._filled, frozenset(self.full))
 
     def helper(self, name: str) -> Column:
         """The column `_extra` or `_id_type`."""

@@ -13,7 +13,7 @@ from bson import json_util
 from bson.codec_options import CodecOptions, DatetimeConversion, TypeDecoder, TypeRegistry
 
 from tokenbus.consumers.mongo_import import scan
-from tokenbus.consumers.mongo_import.scan import Cells
+from tokenbus.consumers.mongo_import.scan import Batch, Cells
 from tokenbus.consumers.mongo_import.spans import Array, Spans, starts, window
 from tokenbus.consumers.mongo_import.values import decimal128
 
@@ -158,3 +158,15 @@ def to_json(cells: Cells) -> Spans:
     stop = np.flatnonzero(data == 10)
     size = np.diff(stop, prepend=-1) - 1
     return Spans(data, stop - size, size)
+
+
+def short_json(cells: Cells) -> str:
+    """The first value, as a message shows it."""
+    text = to_json(cells).texts()[0]
+    return text if len(text) <= 100 else text[:100] + "…"
+
+
+def id_text(batch: Batch, row: int) -> str:
+    ids = batch.fields.get(b"_id")
+    which = np.flatnonzero(ids.rows == row)[:1] if ids else ()
+    return short_json(ids[np.asarray(which)]) if ids and len(which) else "(none)"

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tokenbus.consumers.mongo_import.backfill import Backfill
 from tokenbus.consumers.mongo_import.catalog import Catalog, Part, Run
-from tokenbus.consumers.mongo_import.columns import EXTRA, KEY_TYPE, Column, Layout, Schema
+from tokenbus.consumers.mongo_import.columns import EXTRA, KEY_TYPE, Column, Declared, Layout, Schema
 from tokenbus.consumers.mongo_import.rows import Encoder, Tally, labels
 from tokenbus.consumers.mongo_import.scan import Batch
 from tokenbus.consumers.mongo_import.source import time_is_up
@@ -37,22 +38,27 @@ class Gathering:
         self.loads: Counter[str] = Counter()
         self.aside: Counter[str] = Counter()
         self.rows = 0
+        self.shared_id: str | None = None
+        self.readings: list[tuple[float, float]] = []
         for loaded in catalog.loads(run):
             self.tallies[loaded.part].merge(loaded.tally)
             self.loads[loaded.part] += 1
             self.aside[loaded.part] += loaded.aside
             self.rows += loaded.staged + loaded.aside
+            self.shared_id = self.shared_id or loaded.shared_id
+            if loaded.reading:
+                self.readings.append(loaded.reading)
         self.staged_kinds = {part.id: self.tallies[part.id].kinds for part in parts}
 
     @property
     def complete(self) -> bool:
         return all(self.loads[part.id] == part.ranges for part in self.parts)
 
-    def gather(self) -> Incoming:
+    def gather(self, backfill: Backfill) -> Incoming:
         for part in self.parts:
             if part.time_limit and self.catalog.seconds(self.run, part.id) > part.time_limit:
                 raise time_is_up(part.time_limit)
-        tally, extra = self._widen()
+        tally, extra = self._widen(backfill)
         layouts = [self._layout(part) for part in self.parts]
         columns = list({c.name: c for layout in layouts for c in layout.columns}.values())
         keys = {layout.key for layout in layouts}
@@ -82,29 +88,59 @@ class Gathering:
     def _layout(self, part: Part) -> Layout:
         return self.schema.layout(part.layout.declared)
 
-    def _widen(self) -> tuple[Tally, bool]:
+    def _widen(self, backfill: Backfill) -> tuple[Tally, bool]:
         """Settle the columns. Gives all that was counted, and whether `_extra` is needed."""
-        schema, total, extra = self.schema, Tally(), False
+        schema, total = self.schema, Tally()
+        self._add_columns()
+        surveys, extra = self._survey_aside()
         for part in self.parts:
-            schema.add((column.label for column in part.layout.columns), needed=bool(part.layout.declared))
+            schema.hold(surveys[part.id].kinds, part.layout.declared)
+        if schema.full:  # the values that found no room are now known to go into `_extra`
+            surveys, extra = self._survey_aside()
+        for part in self.parts:
+            total.merge(self.tallies[part.id])
+            total.merge(surveys[part.id])
+            total.unnamed += surveys[part.id].unnamed
+        backfill.widen(self._whole_fields())
+        return total, extra
+
+    def _add_columns(self) -> None:
+        """Give the table the columns that the parts were staged with, and the types of the staged values."""
+        schema = self.schema
+        for part in self.parts:
+            expected = {column.label: column.type for column in part.layout.columns}
+            schema.add(expected, needed=bool(part.layout.declared))
         for part in self.parts:
             if schema.has_free_columns and not part.layout.declared:
                 for batch in self._batches(part):
                     schema.adopt(labels(Batch(batch)))
         for part in self.parts:
+            # What the staging table's types were chosen for counts too, since its values have those types.
+            sampled = {column.label: column.kinds for column in part.layout.columns}
+            kinds = {label: met | sampled[label] for label, met in self.staged_kinds[part.id].items()}
+            schema.hold(kinds, part.layout.declared, needed=True)
+        if any(part.layout.filled for part in self.parts):
+            schema.expect_filled_rows()
+
+    def _survey_aside(self) -> tuple[dict[str, Tally], bool]:
+        """What each part has set aside, and whether any of that must go into `_extra`."""
+        surveys, extra = {}, False
+        for part in self.parts:
             encoder = Encoder(type(self.target), self._layout(part))
             for batch in self._batches(part):
                 extra |= encoder.survey(Batch(batch))
-            tally = self.tallies[part.id]
-            tally.merge(encoder.tally)
-            tally.unnamed = encoder.tally.unnamed
-            # What the staging table's types were chosen for counts too, since its values have those types.
-            sampled = {c.label: c.kinds for c in part.layout.columns if c.label in self.staged_kinds[part.id]}
-            kinds = {label: met | sampled.get(label, frozenset()) for label, met in tally.kinds.items()}
-            schema.hold(kinds, part.layout.declared)
-            total.merge(tally)
-            total.unnamed += tally.unnamed
-        return total, extra
+            surveys[part.id] = encoder.tally
+        return surveys, extra
+
+    def _whole_fields(self) -> dict[str, Declared]:
+        """The columns that this run fills from the top-level field of their own name."""
+        rules = {}
+        for layout in map(self._layout, self.parts):
+            for label in (column.label for column in layout.columns if column.label != "_id"):
+                rule = layout.declared.get(label, Declared((label,), None))
+                if rule.path == (label,):
+                    rules[label] = rule
+        return rules
 
     def _one_table(self, columns: list[Column]) -> tuple[Table, list[Column]]:
         """A table with every staged row, and its columns in their order."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import bson
 
+from tokenbus.consumers.mongo_import import times
 from tokenbus.consumers.mongo_import.source import Document, Query, Source, pack, unpack
 
 # The types that a mark may have, each with its lowest value.
@@ -28,7 +29,7 @@ async def _highest(source: Source, query: Query, field: str, type_: str) -> Any:
     return None
 
 
-async def next_mark(source: Source, query: Query, field: str, old: str | None, now: datetime) -> str | None:
+async def next_mark(source: Source, query: Query, field: str, old: str | None, now: int) -> str | None:
     """The field's highest value, of the old mark's type if it can be."""
     first = unpack(old)["type"] if old else "date"
     for type_ in dict.fromkeys((first, *_LOWEST)):
@@ -36,17 +37,19 @@ async def next_mark(source: Source, query: Query, field: str, old: str | None, n
             continue
         if isinstance(value, str) and not value.isprintable():
             return None
-        if type_ == "date":  # one date in the future would hide every change until then
-            value = min(value, bson.DatetimeMS(now))
+        # One time in the future would hide every change until then.
+        if (time := times.time_in(value)) and time.milliseconds > now:
+            value = time.lowest(now)
         return pack({"type": type_, "value": value})
     return None
 
 
-def since(field: str, mark: str, overlap: float) -> Document:
+def since(field: str, mark: str, overlap: float, now: int) -> Document:
     """Every document but those known to be older than the mark."""
     type_, value = unpack(mark)["type"], unpack(mark)["value"]
-    if isinstance(value, bson.DatetimeMS):
-        value = bson.DatetimeMS(max(int(value) - round(overlap * 1000), -(2**63)))
+    # Even with no overlap this goes back to the start of an ObjectId's second, in which ids have no order.
+    if time := times.time_in(value) or times.likely_time_in(value, now):
+        value = time.lowest(time.milliseconds - round(overlap * 1000))
     # An expression orders all types, so arrays fall outside these bounds, where a plain $lt would look
     # into them. MongoDB still uses an index on the field, unless that has held an array.
     bounds = {"$lt": _LOWEST[type_], "$gte": value}

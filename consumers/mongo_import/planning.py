@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,10 +15,10 @@ from tokenbus.consumers.mongo_import.rows import LATE, UNHOLDABLE, Encoder, Tall
 from tokenbus.consumers.mongo_import.scan import Batch, slices
 from tokenbus.consumers.mongo_import.source import Query, Source, pack
 from tokenbus.consumers.mongo_import.targets.base import Table, Target
-from tokenbus.consumers.mongo_import.values import family
+from tokenbus.consumers.mongo_import.values import family, type_for
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import UsageError
-from tokenbus.contracts.mongo import MongoImport
+from tokenbus.contracts.mongo import ColumnType, MongoImport
 
 BATCH_BYTES = 2 << 20
 _MAX_LABELS = 2000  # more than any table has room for
@@ -86,7 +87,9 @@ class Survey:
     query: Query
     id: str  # of the query, apart from its mark
     missing: bool = False
+    nearest: str = ""  # the end of the warning about a missing collection
     unique: bool = True
+    checks_ids: bool = False  # each `_id` that is read must be looked for on the other shards
     partial: bool = False
     mark: str | None = None
     whole: str | None = None  # why it is not cut
@@ -107,7 +110,7 @@ async def survey(
         query, digest(source.server, source.name, pack(vars(query)), settings.incremental, declared)
     )
     if (kind := await source.kind()) is None:
-        found.missing = True
+        found.missing, found.nearest = True, await source.nearest_name()
         return found
     found.unique = kind == "collection" and all("$match" in stage for stage in query.pipeline or ())
     if settings.incremental:
@@ -115,7 +118,12 @@ async def survey(
         found.mark = await marks.next_mark(source, query, settings.incremental, old, now)
         if old:
             found.partial = True
-            query = found.query = query.where(marks.since(settings.incremental, old, settings.overlap))
+            query = found.query = query.where(marks.since(settings.incremental, old, settings.overlap, now))
+    if kind == "collection" and await source.may_repeat_ids():
+        # An import that reads the whole collection meets both documents by itself.
+        reads_a_part = bool(query.filter or query.pipeline or query.limit)
+        found.checks_ids = reads_a_part and settings.mode == "upsert"
+        found.unique &= found.checks_ids
     await _sample(found, source, min(settings.sample, query.limit or settings.sample), target, declared)
     if whole := ranges.why_whole(query, kind):
         found.whole, found.tokens = whole, [[None, None]]
@@ -149,7 +157,7 @@ def warnings(settings: MongoImport, source: Source, found: Survey) -> list[str]:
     if found.query.pipeline is not None and settings.filter:
         texts.append("the filter is not used, since there is a pipeline; make it the first $match stage")
     if found.missing:
-        texts.append(f'the collection "{source.name}" does not exist, so it gives no rows')
+        texts.append(f'the collection "{source.name}" does not exist, so it gives no rows{found.nearest}')
     elif settings.incremental and found.labels and not found.mark:
         texts.append(
             f'"{settings.incremental}" gives no mark, so every import reads all; is that the field\'s name?'
@@ -160,16 +168,21 @@ def warnings(settings: MongoImport, source: Source, found: Survey) -> list[str]:
 def lay_out(settings: MongoImport, found: Survey, schema: Schema, target: Target) -> Layout:
     declared = declared_columns(settings)
     if found.most_fields > target.max_filled_columns:
-        schema.room = target.max_filled_columns
+        schema.expect_filled_rows()
+    kinds = found.tally.kinds
+
+    def expected(labels: Iterable[str]) -> dict[str, ColumnType]:
+        return {label: type_for(kinds.get(label, frozenset())) for label in labels}
+
     if declared:
-        schema.add(declared, needed=True)
+        schema.add(expected(declared), needed=True)
     else:
         if "_id" in found.labels or settings.mode == "upsert":
-            schema.add(["_id"], needed=True)
-        schema.add(found.labels)
+            schema.add(expected(["_id"]), needed=True)
+        schema.add(expected(found.labels))
         if not schema.columns:
-            schema.add(["_id"], needed=True)
-    schema.hold(found.tally.kinds, declared)
+            schema.add(expected(["_id"]), needed=True)
+    schema.hold(kinds, declared)
     layout = schema.layout(declared)
     if layout.key is None:
         return layout

@@ -12,6 +12,8 @@ from tokenbus.consumers.mongo_import import planning, source
 from tokenbus.consumers.mongo_import.catalog import History
 from tokenbus.consumers.mongo_import.columns import Schema
 from tokenbus.consumers.mongo_import.query import Lookup
+from tokenbus.consumers.mongo_import.row_security import NEEDS, require_all_rows
+from tokenbus.consumers.mongo_import.row_warnings import no_values
 from tokenbus.consumers.mongo_import.steps import connected
 from tokenbus.consumers.mongo_import.summary import quoted
 from tokenbus.contracts.config import Config
@@ -36,12 +38,20 @@ async def preview(config: Config, profile: Profile, variable: Lookup) -> dict[st
                 table = planning.locate(target, *planning.table_name(settings, variable))
                 history = planning.history(catalog, table) if catalog.exists() else History()
                 schema = Schema(target, table, history.columns)
+                require_all_rows(target, table, NEEDS[settings.mode])
                 target.db.rollback()  # no lock is held while MongoDB reads
                 found = await planning.survey(settings, collection, query, type(target), history)
                 layout = planning.lay_out(settings, found, schema, target)
         finally:
             source.disconnect()
             database.engine.dispose()
+    warnings = planning.warnings(settings, collection, found)
+    if found.labels and not found.partial:
+        warnings += [
+            no_values(".".join(layout.path(column)), column.name, "the sampled documents")
+            for column in layout.columns
+            if layout.declared and not found.tally.counts.get(column.label)
+        ]
     query = found.query
     facts: dict[str, Any] = {
         "source": collection.name,
@@ -61,7 +71,7 @@ async def preview(config: Config, profile: Profile, variable: Lookup) -> dict[st
         ],
         "ranges": len(found.tokens),
         "documents": found.estimate,
-        "warnings": planning.warnings(settings, collection, found),
+        "warnings": warnings,
     }
     return facts | {"text": _text(facts, found.whole)}
 

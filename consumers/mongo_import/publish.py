@@ -7,9 +7,13 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from tokenbus.consumers.mongo_import import shards
+from tokenbus.consumers.mongo_import.backfill import Backfill
 from tokenbus.consumers.mongo_import.catalog import Catalog, Part, Run
-from tokenbus.consumers.mongo_import.columns import KEY_TYPE, Column, Schema
+from tokenbus.consumers.mongo_import.columns import EXTRA, KEY_TYPE, Column, Schema
 from tokenbus.consumers.mongo_import.gather import Gathering, Incoming
+from tokenbus.consumers.mongo_import.row_security import NEEDS, require_all_rows
+from tokenbus.consumers.mongo_import.row_warnings import warnings_about
 from tokenbus.consumers.mongo_import.summary import summarize, unpublished
 from tokenbus.consumers.mongo_import.targets.base import Reference, Table
 from tokenbus.consumers.mongo_import.values import family
@@ -39,19 +43,26 @@ class Publisher:
         gathering = Gathering(self.catalog, run, self.parts, schema)
         if not gathering.complete:
             return self.end(unpublished(run, "a part of the import was skipped"))
-        incoming = gathering.gather()
+        require_all_rows(target, self.table, NEEDS[run.mode])
+        backfill = Backfill(target, run, schema, self.history.backfilled)
+        incoming = gathering.gather(backfill)
         references = target.references(self.table) if schema.exists and run.mode != "append" else []
         referred = any(not self._is_mine(reference.child) for reference in references)
         merges = run.mode == "upsert" or (referred and incoming.key is not None)
         if merges:
+            require_all_rows(target, self.table, NEEDS["upsert"])
             self._one_per_key(incoming)
         filled = schema.exists and target.has_rows(self.table)
+        self._note_selections(filled, gathering.shared_id)
         if filled and run.mode == "upsert" and incoming.key:
             self._need_keys(schema, incoming.key)
         if schema.exists:
+            if run.mode != "append" or backfill.found or incoming.has(KEY_TYPE):
+                target.allow_changes(self.table)
             self._alter(schema, incoming)
+            backfill.prepare()
             if filled and run.mode == "replace" and any(part.missing for part in self.parts):
-                self._keep_rows()
+                self._keep_rows(incoming)
             elif filled and run.mode == "replace" and not incoming.rows:
                 self.warnings.append(f'the query gave no documents, so "{self.table.name}" is now empty')
             if merges and incoming.key:
@@ -63,17 +74,29 @@ class Publisher:
         superseded = run.mode == "upsert" and self._yield_to_newer(incoming)
         if referred:
             self._protect(references, incoming)
-        if schema.exists:
+        moved: dict[str, int] = {}
+        # Rows that get a new `_extra` need nothing from their old one. Where it stays, the new values must
+        # win over those that come out of it.
+        if schema.exists and incoming.has(EXTRA):
             self._write(schema, incoming, merge=merges and filled)
-        elif merges and incoming.key:
-            target.index(incoming.table, replace(incoming.key, limits=None), f"tokenbus_key_{run.id}")
+            moved = backfill.move()
+        elif schema.exists:
+            moved = backfill.move()
+            self._write(schema, incoming, merge=merges and filled)
+        new_key = incoming.key if merges and not schema.exists else None
+        if new_key and not target.transactional_ddl:  # it commits, so it comes before the run's end
+            target.index(incoming.table, new_key, f"tokenbus_key_{run.id}")
         if run.mode != "replace":
             self._tell_older(incoming)
+        self.history.backfilled = sorted(backfill.done)
         self._remember(schema, filled, superseded)
-        summary = summarize(run, schema, incoming, self.parts, self.warnings)
+        self.warnings += warnings_about(gathering, incoming)
+        summary = summarize(run, schema, incoming, self.parts, self.warnings, backfill.tally, moved)
         self.end(summary, renaming=None if schema.exists else incoming.table.name)
         if not schema.exists:
             target.rename(incoming.table, self.table.name)
+        if new_key and target.transactional_ddl:  # PostgreSQL names it after the table
+            target.index(self.table, new_key, f"tokenbus_key_{run.id}")
         return None
 
     def end(self, summary: dict[str, Any] | None, renaming: str | None = None) -> None:
@@ -114,16 +137,28 @@ class Publisher:
             elif old and old.type != column.type:
                 self._widen(replace(column, kinds=old.kinds, was=old.type))
 
-    def _keep_rows(self) -> None:
+    def _keep_rows(self, incoming: Incoming) -> None:
         suffix = f"_kept_{time.strftime('%Y%m%d', time.gmtime(self.run.began))}_{self.run.id[:6]}"
         kept = self.table.beside(self.target.shorten(self.table.name, len(suffix)) + suffix)
         self.target.drop(kept)
-        self.target.run(
-            f"CREATE TABLE {self.target.sql(kept)} AS SELECT * FROM {self.target.sql(self.table)}"
-        )
+        statement = self.target.copy(self.table, kept)
+        if incoming.rows:  # from the run's other collections
+            statement = f"DELETE FROM {self.target.sql(self.table)}; {statement}"
         self.warnings.append(
-            f'a collection is missing, so the rows that "{self.table.name}" held are kept in "{kept.name}"'
+            f'a collection is missing, so the rows that "{self.table.name}" held are kept in "{kept.name}"; '
+            f"put them back with: {statement}"
         )
+
+    def _note_selections(self, filled: bool, shared_id: str | None) -> None:
+        """Record which queries fill the table, since each may select another document with the same `_id`."""
+        earlier = self.history.selections if filled and self.run.mode != "replace" else []
+        selections = dict.fromkeys([*earlier, *(part.selection for part in self.parts if part.selection)])
+        if shared_id and len(selections) > 1:
+            raise DataError(
+                f"two documents of a sharded collection have the _id {shared_id}, and since several "
+                f'queries fill "{self.table.name}" they could be merged into one row; {shards.ADVICE}'
+            )
+        self.history.selections = list(selections)[:2]
 
     def _key_text(self, key: Column, row: str = "") -> str:
         text = self.target.cast(row + self.target.quote(key.name), key.type, "text")
@@ -187,6 +222,7 @@ class Publisher:
         target, newer = self.target, self.run.stage(NEWER)
         if incoming.key is None or not target.has_rows(newer):
             return False
+        target.allow_changes(incoming.table)
         keys = f"{self._identity(incoming, incoming.key, 't.')} IN (SELECT k FROM {target.sql(newer)})"
         if left := target.delete(incoming.table, keys):
             incoming.rows -= left
@@ -228,9 +264,12 @@ class Publisher:
                 f" AND EXISTS ({staged})" if self.run.mode == "upsert" else ""
             )
             tables = f"{target.sql(child)} AS c JOIN {target.sql(self.table)} AS t ON {joined}"
+            refers = "refers"
+            if target.restricted(child, ["SELECT"]):  # a foreign key also acts on the rows that are hidden
+                tables, refers = f"{target.sql(self.table)} AS t", "has row-level security, and may refer"
             if target.run(f"SELECT 1 FROM {tables} WHERE {lost} LIMIT 1").first():
                 raise DataError(
-                    f'the table "{child.name}" refers to rows of "{self.table.name}" that this import '
+                    f'the table "{child.name}" {refers} to rows of "{self.table.name}" that this import '
                     "would delete or change; remove those references first"
                     + (', or use mode = "upsert"' if self.run.mode == "replace" else "")
                 )
@@ -243,6 +282,8 @@ class Publisher:
         insert += f"SELECT {', '.join(values.values())}"
         old = schema.before.get(incoming.key.label) if incoming.key else None
         if old and incoming.has(KEY_TYPE) and len(old.families) == 1 and (merge or self.run.mode == "append"):
+            if KEY_TYPE not in schema.existing:
+                require_all_rows(target, self.table, NEEDS["upsert"])
             unknown = f"{KEY_TYPE} IS NULL AND {target.quote(old.name)} IS NOT NULL"
             target.run(f"UPDATE {table} SET {KEY_TYPE} = '{old.families.pop()}' WHERE {unknown}")
         if not merge:

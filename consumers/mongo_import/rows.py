@@ -1,19 +1,20 @@
 """Turns a batch of documents into rows, a column at a time, and finds the values that do not fit."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from dataclasses import dataclass, field, replace
 
 import msgspec
 import numpy as np
 
-from tokenbus.consumers.mongo_import import scan, values
+from tokenbus.consumers.mongo_import import scan
 from tokenbus.consumers.mongo_import.columns import EXTRA, KEY_TYPE, Column, Layout
-from tokenbus.consumers.mongo_import.extjson import key_text, to_json
+from tokenbus.consumers.mongo_import.conversion import Conversion
+from tokenbus.consumers.mongo_import.extjson import id_text, key_text, to_json
+from tokenbus.consumers.mongo_import.groups import Group, as_key, groups_of
 from tokenbus.consumers.mongo_import.scan import Batch, Cells
 from tokenbus.consumers.mongo_import.spans import Array, Spans, is_rising
 from tokenbus.consumers.mongo_import.targets.base import Piece, Rows, Target
-from tokenbus.consumers.mongo_import.values import ACCEPTS, NATURAL, Vector, family, take, to_list
+from tokenbus.consumers.mongo_import.values import Vector, family, take
 from tokenbus.contracts.errors import DataError
 from tokenbus.contracts.mongo import ColumnType
 
@@ -47,128 +48,10 @@ class Tally:
         return {label: frozenset(counts) - {LATE, UNHOLDABLE} for label, counts in self.counts.items()}
 
 
-@dataclass(frozen=True, slots=True)
-class Group:
-    """The values of one kind in one field."""
-
-    kind: str
-    cells: Cells
-    type: ColumnType
-    vector: Vector | None  # None for JSON, which is spelled only when needed
-    holdable: bool = True
-
-
-def _short(cells: Cells) -> str:
-    text = to_json(cells).texts()[0]
-    return text if len(text) <= 100 else text[:100] + "…"
-
-
-def id_text(batch: Batch, row: int) -> str:
-    ids = batch.fields.get(b"_id")
-    which = np.flatnonzero(ids.rows == row)[:1] if ids else ()
-    return _short(ids[np.asarray(which)]) if ids and len(which) else "(none)"
-
-
 def labels(batch: Batch) -> list[str]:
     """The batch's field names, apart from those that are not UTF-8."""
     names = (name.decode(errors="surrogateescape") for name in batch.fields)
     return [name for name in names if key_text(name) == name]
-
-
-def _split(group: Group, mask: Array, kind: str | None = None) -> list[Group]:
-    """Part a group: the masked values are of `kind`, or else the database cannot hold them."""
-    if group.vector is None or not mask.any():
-        return [group]
-    parts = [(group.kind, ~mask, True), (kind or group.kind, mask, kind is not None)]
-    return [
-        Group(kind, group.cells[which], group.type, take(group.vector, which), holdable)
-        for kind, chosen, holdable in parts
-        if len(which := np.flatnonzero(chosen))
-    ]
-
-
-def _is_text(value: bytes, nul: bool) -> bool:
-    try:
-        return "\0" not in value.decode() or nul
-    except UnicodeDecodeError:
-        return False
-
-
-def _wide(group: Group, digits: tuple[int, int] | None) -> list[Group]:
-    """Tell apart the numbers that the database's decimal type would round."""
-    if not digits or not group.holdable or group.vector is None:
-        return [group]
-    if isinstance(group.vector, Spans):
-        short, _, _, exponent = values.short_decimals(group.vector)
-        wide = ~short | (exponent > digits[0] - 15) | (exponent < -digits[1])
-    else:  # a double has at most 17 digits
-        size = np.abs(np.asarray(group.vector))
-        wide = (size >= 10.0 ** (digits[0] - 1)) | ((size < 10.0 ** (18 - digits[1])) & (size > 0))
-    doubtful = np.flatnonzero(wide)
-    numbers = map(values.exact_decimal, to_list(group.type, take(group.vector, doubtful)))
-    wide[doubtful] = [not values.fits_digits(number, *digits) for number in numbers]
-    return _split(group, wide, f"wide {group.kind}")
-
-
-def _groups(code: int, cells: Cells, target: type[Target]) -> list[Group]:
-    raw = cells.values
-    if code == scan.STRING:
-        text = raw.trim(4, 1)
-        group = Group("string", cells, "text", text)
-        if text.is_plain() or (
-            _is_text(joined := text.joined(1), True) and (target.holds_nul or joined.count(0) == len(text))
-        ):
-            return [group]
-        return _split(group, np.array([not _is_text(value, target.holds_nul) for value in text.tolist()]))
-    if code == scan.INT32:
-        return [Group("int", cells, "integer", raw.read("<i4").astype(np.int64))]
-    if code == scan.INT64:
-        whole = raw.read("<i8")
-        return _split(Group("int", cells, "integer", whole), (whole > 2**53) | (whole < -(2**53)), "long")
-    if code == scan.DOUBLE:
-        real = raw.read("<f8")
-        odd = (np.isnan(real) & (not target.holds_nan)) | (np.isinf(real) & (not target.holds_infinity))
-        parts = _split(Group("double", cells, "float", real), odd)
-        return [group for part in parts for group in _wide(part, target.decimal_digits)]
-    if code == scan.DECIMAL:
-        group = Group("decimal", cells, "decimal", raw)
-        if not target.decimal_digits:
-            return [group]
-        parts = _split(group, raw.read("u1", 15) & 0x78 == 0x78)  # NaN and the infinities
-        return [group for part in parts for group in _wide(part, target.decimal_digits)]
-    if code == scan.DATE:
-        ms = raw.read("<i8")
-        return _split(Group("date", cells, "timestamp", ms), (ms < values.FIRST_MS) | (ms > values.LAST_MS))
-    if code == scan.OBJECT_ID:
-        return [Group("objectId", cells, "text", Spans.even(raw.read("V12").tobytes().hex().encode(), 24))]
-    if code == scan.BOOLEAN:
-        return [Group("boolean", cells, "boolean", raw.read("u1") != 0)]
-    if code == scan.BINARY:
-        subtype = raw.read("u1", 4)
-        head = np.where((subtype == 2) & (raw.size >= 9), 9, 5)  # the old subtype 2 repeats its length
-        content = Spans(raw.data, raw.start + head, raw.size - head)
-        parts = _split(
-            Group("binary", cells, "binary", content), (subtype == 4) & (content.size == 16), "uuid"
-        )
-        return [Group(part.kind, part.cells, NATURAL[part.kind], part.vector) for part in parts]
-    return [Group("json", cells, "json", None)]
-
-
-def _as_key(group: Group) -> list[Group]:
-    """Part a key's values by what makes two `_id`s differ."""
-    if not group.holdable:
-        return [Group("json", group.cells, "json", None)]  # a key cannot be left empty
-    if group.kind == "double":
-        real = np.asarray(group.vector)
-        return _split(group, (np.abs(real) <= 2**53) & (real == np.floor(real)), "whole double")
-    if group.kind != "binary" or group.vector is None:
-        return [group]
-    subtypes = group.cells.values.read("u1", 4)
-    places = {int(subtype): np.flatnonzero(subtypes == subtype) for subtype in np.unique(subtypes)}
-    return [
-        Group(f"binary {subtype}" if subtype else "binary", group.cells[at], "binary", take(group.vector, at))
-        for subtype, at in places.items()
-    ]
 
 
 def _find(batch: Batch, path: tuple[str, ...]) -> Cells | None:
@@ -186,21 +69,6 @@ def _find(batch: Batch, path: tuple[str, ...]) -> Cells | None:
         inner = cells[np.flatnonzero(arrays | (cells.codes == scan.DOCUMENT))]
         cells = batch.scan(inner.rows, inner.values.start).get(name.encode())
     return cells
-
-
-def _texts(type_: ColumnType, vector: Vector, target: type[Target]) -> list[str]:
-    """Values as a text column holds them. `Target.cast` spells them the same way in SQL."""
-    if type_ == "timestamp":
-        return values.iso_dates(np.asarray(vector))
-    spell: dict[ColumnType, Any] = {
-        "boolean": ("false", "true").__getitem__,
-        "integer": str,
-        "float": target.float_text,
-        "decimal": target.decimal_text,
-        "uuid": values.uuid_text,
-        "binary": bytes.hex,
-    }
-    return list(map(spell[type_], to_list(type_, vector)))
 
 
 class Encoder:
@@ -226,8 +94,10 @@ class Encoder:
                 late.append((column.label.encode(), cells[np.setdiff1d(np.arange(len(cells)), first)]))
                 cells = cells[first]
             for code, part in cells.by_code():
-                for group in _groups(code, part, self.target):
-                    groups += _as_key(group) if column is self._key else [group]
+                for group in groups_of(code, part, self.target):
+                    if column.label in self.layout.full and group.kind not in column.kinds:
+                        group = replace(group, holdable=False)
+                    groups += as_key(group) if column is self._key else [group]
         return columns, late
 
     def survey(self, batch: Batch) -> bool:
@@ -304,41 +174,8 @@ class Encoder:
         return column.holding({group.kind}, column is self._key).type == column.type
 
     def _convert(self, batch: Batch, column: Column, group: Group) -> Vector:
-        def refuse(index: int, what: str) -> NoReturn:
-            cell = group.cells[np.array([index])]
-            raise DataError(
-                f'_id {id_text(batch, int(cell.rows[0]))}, field "{".".join(self.layout.path(column))}": '
-                f'the column "{column.name}" ({what}) cannot hold {_short(cell)} unchanged; '
-                "give it a wider type, or convert the value in a pipeline"
-            )
-
-        declared, limits = self._declared(column), column.limits
-        steps: list[tuple[ColumnType, frozenset[str] | None, str]] = []
-        if declared:
-            steps.append((declared, ACCEPTS[declared], f"declared as {declared}"))
-        accepts = ACCEPTS[limits.type] | limits.also if limits else None
-        steps.append((column.type, accepts, limits.sql if limits else column.type))
-
-        kind, type_, vector = group.kind, group.type, group.vector
-        for to, accepts, what in steps:
-            if (accepts and kind not in accepts) or (to == "decimal" and kind.startswith("wide")):
-                refuse(0, what)
-            if vector is None or (to == "json" and type_ != "json"):
-                kind, type_, vector = "json", "json", to_json(group.cells)
-            if to == "text" and type_ not in ("text", "json"):
-                vector = values.from_list("text", _texts(type_, vector, self.target))
-            elif kind == "int" and to == "float":
-                vector = np.asarray(vector, np.float64)
-            elif to != type_ and to in values.EXACT:
-                numbers = list(map(values.EXACT[to], to_list(type_, vector)))
-                if any(lost := [number is None for number in numbers]):
-                    refuse(lost.index(True), what)
-                vector = values.from_list(to, numbers)
-            type_ = to
-        assert vector is not None
-        if limits and (check := limits.check()) and not all(held := list(map(check, to_list(type_, vector)))):
-            refuse(held.index(False), limits.sql)
-        return vector
+        conversion = Conversion(self.target, batch, column, self.layout.path(column))
+        return conversion.convert(group, self._declared(column))
 
 
 def _extras(fields: list[tuple[bytes, Cells]]) -> Iterator[Piece]:

@@ -7,7 +7,6 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import bson
@@ -18,6 +17,7 @@ from pymongo import errors
 
 from tokenbus.consumers.mongo_import.query import check as check_query
 from tokenbus.contracts.errors import DataError, TokenbusError, UsageError
+from tokenbus.contracts.text import suggestion
 
 if TYPE_CHECKING:
     from tokenbus.contracts.config import Config
@@ -107,6 +107,13 @@ def _unpack_batch(response: Any, *_: Any, **__: Any) -> list[dict[str, Any]]:
     return [reply]
 
 
+def _suggestion(name: str, known: list[str]) -> str:
+    same_letters = [other for other in known if other.casefold() == name.casefold()]
+    if same_letters:
+        return suggestion(same_letters[0], same_letters)
+    return suggestion(name, known)
+
+
 def time_is_up(limit: float | None) -> DataError:
     which = f"the time limit of {limit:g} seconds" if limit else "MongoDB's time limit"
     return DataError(f"{which} ran out while reading; index the query's fields, or start anew with more time")
@@ -124,6 +131,7 @@ class Source:
     ) -> None:
         self.client = _client(url)
         self.time_limit, self.spent = time_limit, 0.0
+        self._is_router = False
         try:
             self.database = self.client[database] if database else self.client.get_default_database()
             self.collection = self.database.get_collection(collection, codec_options=RAW)
@@ -170,11 +178,34 @@ class Source:
         self._budget()
         return result
 
-    async def connect(self) -> datetime:
-        """Log in, outside the time limit. Gives the server's time."""
+    async def connect(self) -> int:
+        """Log in, outside the time limit. Gives the server's time, in milliseconds since 1970."""
         with self._translated():
-            now: datetime = (await self.database.command("isMaster"))["localTime"]
-            return now
+            reply = await self.database.command("isMaster")
+        self._is_router = reply.get("msg") == "isdbgrid"
+        return int(bson.DatetimeMS(reply["localTime"]))
+
+    async def may_repeat_ids(self) -> bool:
+        """Whether one `_id` could lie on several shards. It needs `connect` first, and only `find` rights."""
+        if not self._is_router:
+            return False
+        lookup = {"find": self.collection.name, "filter": {"_id": 0}}
+        with self._translated():
+            reply = await self.database.command(
+                "explain", lookup, verbosity="queryPlanner", read_preference=self.database.read_preference
+            )
+        return len(reply.get("queryPlanner", {}).get("winningPlan", {}).get("shards", ())) > 1
+
+    async def nearest_name(self) -> str:
+        """The end of the warning about a missing collection: the nearest one, or the nearest database."""
+        with self._translated():
+            names = await self.database.list_collection_names(authorizedCollections=True)
+        if names:
+            return _suggestion(self.collection.name, names)
+        with suppress(errors.PyMongoError):  # the user may not be allowed to ask
+            names = [name for name in await self.client.list_database_names() if name != self.database.name]
+        nearest = _suggestion(self.database.name, names)
+        return f'; the database "{self.database.name}" shows no collections{nearest}'
 
     async def kind(self) -> str | None:
         """The type that MongoDB lists: "collection", "view" or "timeseries". None if it is missing."""

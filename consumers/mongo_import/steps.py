@@ -13,11 +13,12 @@ from sqlalchemy.exc import DBAPIError
 
 from tokenbus.backends.sql import Database
 from tokenbus.consumers import tuning
-from tokenbus.consumers.mongo_import import planning, ranges
+from tokenbus.consumers.mongo_import import planning, ranges, shards
 from tokenbus.consumers.mongo_import.catalog import Catalog, Loaded, Part, Run, digest
 from tokenbus.consumers.mongo_import.columns import Schema
 from tokenbus.consumers.mongo_import.publish import NEWER, Publisher
 from tokenbus.consumers.mongo_import.query import could_become, variables
+from tokenbus.consumers.mongo_import.row_security import NEEDS, require_all_rows
 from tokenbus.consumers.mongo_import.rows import Encoder
 from tokenbus.consumers.mongo_import.scan import Batch, slices
 from tokenbus.consumers.mongo_import.source import Query, Source, pack, unpack
@@ -46,6 +47,7 @@ class Plan:
     query: str
     batch_size: int
     per: list[str]  # under a fan-out, the variables in the table's name
+    ids_within: str | None = None  # the query without its mark, if no two of its documents may share an `_id`
 
 
 @contextmanager
@@ -104,6 +106,7 @@ async def plan(job: "Job") -> None:
             catalog.create()
             catalog.sweep(step.ledger_id, step.is_open)
             history = planning.history(catalog, table)
+            require_all_rows(target, table, NEEDS[settings.mode])
     found = await planning.survey(settings, source, query, type(target), history)
 
     with connected(step.database) as catalog, catalog.target.locked(digest(table)):
@@ -132,18 +135,20 @@ async def plan(job: "Job") -> None:
             mark=found.mark,
             partial=found.partial,
             time_limit=settings.time_limit,
+            selection=digest(source.name, pack({"filter": query.filter, "pipeline": query.pipeline})),
         )
         catalog.save_run(run)  # before the tables, so that a sweep finds them after any crash
         catalog.save_part(run, part, source.spent)
         target.ensure_schema(table.schema)
         target.create(run.stage(part.stage), layout.columns)
         if run.mode == "upsert":
-            target.run(f"CREATE TABLE IF NOT EXISTS {target.sql(run.stage(NEWER))} (k {target.digest_type})")
+            target.create_digests(run.stage(NEWER))
 
     for warning in planning.warnings(settings, source, found):
         step.warn(warning)
     place = source.database.name, source.collection.name
-    handed = Plan(run, part, *place, pack(vars(found.query)), found.batch_size, per)
+    ids_within = pack(vars(query)) if found.checks_ids else None
+    handed = Plan(run, part, *place, pack(vars(found.query)), found.batch_size, per, ids_within)
     job.vars.update({"ranges": found.tokens, "closing_key": ".".join(target.canonical(table))})
     job.vars[_PLAN] = msgspec.json.encode(handed).decode()
 
@@ -182,6 +187,8 @@ async def load(job: "Job") -> None:
         before, stage = source.spent, run.stage(part.stage)
         encoder = Encoder(type(catalog.target), part.layout)
         staged = aside = 0
+        began, shared_id = time.time(), None
+        ids_within = Query(**unpack(handed.ids_within)) if handed.ids_within else None
 
         def write(rows: Rows, misfits: bytes, first_misfit: int, count: int) -> None:
             catalog.target.write(stage, rows)
@@ -196,17 +203,21 @@ async def load(job: "Job") -> None:
                             rows, misfits = encoder.stage(batch)
                             hand_over(partial(write, rows, misfits, aside, len(batch)), len(raw))
                             staged, aside = staged + rows.size, aside + len(batch) - rows.size
+                            if ids_within:
+                                shared_id = await shards.shared_id(source, ids_within, batch) or shared_id
                             del batch, rows, misfits  # before the next, which may be as large
         # A collection that was dropped since the plan reads like an empty one.
         if not staged + aside and await source.kind() is None:
             raise DataError(f'the collection "{source.name}" was dropped during the import')
-        catalog.save_load(run, job.id, Loaded(part.id, staged, aside, encoder.tally), source.spent - before)
+        loaded = Loaded(part.id, staged, aside, encoder.tally, shared_id, (began, time.time()))
+        catalog.save_load(run, job.id, loaded, source.spent - before)
 
 
 def abandon(database: Database, ledger: str) -> None:
     """Remove all that the runs of a ledger have staged, since that ledger is about to be deleted."""
     with connected(database) as catalog, catalog.target.locked("catalog"):
-        catalog.sweep(ledger, lambda _: False)
+        if catalog.exists():
+            catalog.sweep(ledger, lambda _: False)
 
 
 def _could_have_filled(job: "Job", table: Table) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from tokenbus.consumers.mongo_import.catalog import Part, Run
 from tokenbus.consumers.mongo_import.columns import EXTRA, KEY_TYPE, Column, Schema
 from tokenbus.consumers.mongo_import.gather import Incoming
-from tokenbus.consumers.mongo_import.rows import LATE, UNHOLDABLE
+from tokenbus.consumers.mongo_import.rows import LATE, UNHOLDABLE, Tally
 from tokenbus.consumers.mongo_import.values import NATURAL
 
 Counts = dict[str, tuple[int, str]]
@@ -17,7 +17,7 @@ _SHOWN = 20
 
 def _base(run: Run, published: bool, rows: int) -> dict[str, Any]:
     seconds = round(max(time.time() - run.began, 0), 2)
-    lists: dict[str, Any] = {"widened": [], "renamed": [], "set_aside": [], "warnings": []}
+    lists: dict[str, Any] = {"widened": [], "renamed": [], "set_aside": [], "moved": [], "warnings": []}
     return {"table": run.table.name, "published": published, "rows": rows, "seconds": seconds, **lists}
 
 
@@ -61,17 +61,29 @@ def _plain(kind: str) -> str:
 
 
 def summarize(
-    run: Run, schema: Schema, incoming: Incoming, parts: list[Part], warnings: list[str]
+    run: Run,
+    schema: Schema,
+    incoming: Incoming,
+    parts: list[Part],
+    warnings: list[str],
+    in_extra: Tally,
+    moved: dict[str, int],
 ) -> dict[str, Any]:
+    """The summary of a published run. `in_extra` and `moved` tell of the values that `_extra` held before."""
     summary = _base(run, True, incoming.rows)
     summary["warnings"] = warnings
     declared = {label for part in parts for label, rule in part.layout.declared.items() if rule.type}
+    met = Tally()
+    met.merge(incoming.tally)
+    met.merge(in_extra)
+    for label, counts in met.counts.items():
+        if (column := schema.columns.get(label)) and not column.limits and label not in declared:
+            held = {kind: found for kind, found in counts.items() if kind in column.kinds}
+            if entry := _widened(column, schema.before.get(label), held):
+                summary["widened"].append(entry)
+    for label, count in moved.items():
+        summary["moved"].append({"field": label[:200], "column": schema.columns[label].name, "count": count})
     for label, counts in incoming.tally.counts.items():
-        kinds = {kind: found for kind, found in counts.items() if kind not in (LATE, UNHOLDABLE)}
-        column = schema.columns.get(label)
-        free = column and not column.limits and label not in declared
-        if column and free and (entry := _widened(column, schema.before.get(label), kinds)):
-            summary["widened"].append(entry)
         for what, reason in ((LATE, "it has no column"), (UNHOLDABLE, "the database cannot hold the value")):
             if what in counts:
                 summary["set_aside"].append(
@@ -96,7 +108,7 @@ def summarize(
 
 def _text(summary: dict[str, Any], run: Run, mixed_keys: bool) -> str:
     def values(entry: dict[str, Any]) -> str:
-        example = f", such as at _id {entry['example_id']}" if entry["example_id"] else ""
+        example = f", such as at _id {entry['example_id']}" if entry.get("example_id") else ""
         return f"{entry['count']:,} value{'s' * (entry['count'] != 1)}{example}"
 
     def field(entry: dict[str, Any]) -> str:
@@ -109,6 +121,7 @@ def _text(summary: dict[str, Any], run: Run, mixed_keys: bool) -> str:
     ]
     notes += [f"renamed {field(e)} to {quoted(e['column'])}: {values(e)}" for e in summary["renamed"]]
     notes += [f"set {field(e)} aside in {EXTRA}, as {e['reason']}: {values(e)}" for e in summary["set_aside"]]
+    notes += [f"moved {field(e)} from {EXTRA} to its column: {values(e)}" for e in summary["moved"]]
     if len(notes) > _SHOWN:
         notes[_SHOWN:] = [f"and {len(notes) - _SHOWN:,} more, which `status --json` lists"]
     if mixed_keys:

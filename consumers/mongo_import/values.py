@@ -5,11 +5,12 @@ import re
 import struct
 import uuid
 from collections.abc import Callable, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
+from msgspec import UNSET, UnsetType
 
 from tokenbus.consumers.mongo_import.spans import Array, Spans
 from tokenbus.contracts.mongo import ColumnType
@@ -17,6 +18,7 @@ from tokenbus.contracts.mongo import ColumnType
 # Values of one column type. An array holds integers, floats, booleans or milliseconds since 1970,
 # spans hold text, JSON, UUIDs, bytes or the bits of Decimal128s, and a list holds other decimals.
 Vector = Array | Spans | list[Decimal]
+MICROSECONDS = np.dtype("M8[us]")  # of an array of timestamps that came from text
 
 # Kinds are stored in the target database. A "long" is an integer that a double might round, and a
 # "wide" number is one that the database's decimal type would. Only keys have the kinds "whole double" and
@@ -102,7 +104,9 @@ def to_list(type_: ColumnType, vector: Vector) -> list[Any]:
         return [decimal128(int.from_bytes(bits, "little")) for bits in vector.read("V16").tolist()]
     if isinstance(vector, Spans):
         return vector.texts() if type_ in ("text", "json") else vector.tolist()
-    return vector if isinstance(vector, list) else list(vector.tolist())
+    if isinstance(vector, list):
+        return vector
+    return list((vector.astype(np.int64) // 1000 if vector.dtype == MICROSECONDS else vector).tolist())
 
 
 def from_list(type_: ColumnType, values: list[Any]) -> Vector:
@@ -111,8 +115,16 @@ def from_list(type_: ColumnType, values: list[Any]) -> Vector:
     return values if type_ == "decimal" else np.array(values, np.int64 if type_ == "integer" else np.float64)
 
 
-def iso_dates(milliseconds: Array) -> list[str]:
-    return list(np.datetime_as_string(milliseconds.astype("M8[ms]"), timezone="UTC").tolist())
+def microseconds(timestamps: Array) -> Array:
+    return timestamps.astype(np.int64) if timestamps.dtype == MICROSECONDS else timestamps * 1000
+
+
+def iso_dates(timestamps: Array) -> list[str]:
+    """ISO 8601 in UTC, with milliseconds, or with microseconds for a time that has any."""
+    if timestamps.dtype == MICROSECONDS:
+        texts = np.datetime_as_string(timestamps, timezone="UTC").tolist()
+        return [text.replace("000Z", "Z") for text in texts]
+    return list(np.datetime_as_string(timestamps.astype("M8[ms]"), timezone="UTC").tolist())
 
 
 def uuid_text(value: bytes) -> str:
@@ -177,6 +189,10 @@ class Limits:
     trimmed: bool = False  # trailing spaces are dropped
     pattern: str | None = None  # a regex that no value may contain
     choices: tuple[str, ...] | None = None
+    # Limits are stored, and a staging table is named after them. So that a begun import keeps its own,
+    # the following are left out where they are unset, and are not compared.
+    second_digits: int | UnsetType = field(default=UNSET, compare=False)  # of a timestamp: 3 to 6
+    element: "Limits | UnsetType" = field(default=UNSET, compare=False)  # of an array
 
     def check(self) -> Callable[[Any], bool] | None:
         """A test of one value, or None if the column holds every value of its type."""

@@ -140,3 +140,47 @@ def test_a_wrong_call_is_refused_at_once(lite, state, given, message):
     with pytest.raises(tokenbus.UsageError, match=re.escape(message)):
         tokenbus.import_collection(**{"uri": lite.mongo_url, "to": lite.target_url, **given}, collection="c")
     assert not list(state.glob("*"))
+
+
+def test_a_typo_in_the_collection_names_the_nearest_and_the_way_back(embedded, world):
+    world.fill({"_id": 1, "v": "kept"})
+    world.run()
+    told = embedded.command(*world.arguments("--table", "things", collection="thnigs")).stderr
+    assert 'does not exist, so it gives no rows; did you mean "things"?' in told
+    assert world.rows() == []
+    world.sql(re.search("put them back with: (.*)", told)[1])
+    assert world.rows() == [{"_id": 1, "v": "kept"}]
+
+
+def test_the_way_back_suits_a_users_table_and_a_run_with_other_collections(world):
+    own = {"postgresql": "GENERATED ALWAYS AS IDENTITY", "mysql": "INVISIBLE", "sqlite": ""}[world.dialect]
+    world.sql(
+        f"CREATE TABLE things (v bigint, own bigint {own}, twice bigint GENERATED ALWAYS AS (2 * v) STORED)"
+    )
+    world.sql(
+        "INSERT INTO things (v) VALUES (4)"
+        if "IDENTITY" in own
+        else "INSERT INTO things (v, own) VALUES (4, 1)"
+    )
+    world.fill({"v": 5})
+    scope = world.begin().plan().plan(collection="other", table="things")
+    _, kept = scope.load().finish()["warnings"]
+    world.sql(*kept.partition("put them back with: ")[2].split("; "))
+    assert world.values("v, own, twice") == [(4, 1, 8)]
+
+
+def test_a_wrong_case_or_database_is_named_too(lite):
+    lite.fill({})
+    assert lite.call("THINGS", dry_run=True)["warnings"][0].endswith('did you mean "things"?')
+    [warning] = lite.call(database=lite.mongo.name + "s", dry_run=True)["warnings"]
+    assert warning.endswith(f'shows no collections; did you mean "{lite.mongo.name}"?')
+
+
+def test_a_declared_field_that_no_document_has_draws_a_warning(lite):
+    lite.fill({"at": 0, "address": {"city": "Gent"}}, {"at": 1, "late": 1}, {"at": 2})
+    columns = {"late": "integer", "city": {"type": "text", "field": "address.ctiy"}}
+    for dry_run in (True, False):
+        [warning] = lite.call(columns=columns, incremental="at", dry_run=dry_run)["warnings"]
+        assert 'the declared field "address.ctiy", so the column "city" gets only NULLs' in warning
+    assert lite.run(table="sampled", columns={"late": "integer"}, sample=1)["warnings"] == []
+    assert lite.run(columns=columns, incremental="at")["warnings"] == []  # it reads only the last

@@ -1,5 +1,6 @@
 """Kills and restarts, while a reader looks on."""
 
+import os
 import random
 import signal
 import threading
@@ -159,3 +160,40 @@ def test_a_call_whose_earlier_try_was_overtaken_imports_afresh(embedded, lite, s
     lite.things.update_many({}, {"$set": {"v": 3}})
     assert "importing afresh" in embedded.command(*command(lite)).stderr
     assert (contents(lite), lite.tables(), list(state.iterdir())) == ((COUNT, COUNT, 3), ["things"], [])
+
+
+def age(state, minutes):
+    """Make it look as if all calls so far had been that much earlier."""
+    for file in state.glob("*/*"):
+        earlier = file.stat().st_mtime - 60 * minutes
+        os.utime(file, (earlier, earlier))
+
+
+def crash_and_change(site, world):
+    """Kill an import of version 2 once it has staged a range. The documents then become version 3."""
+    prepare(world)
+    process = site.start(*command(world))
+    until(lambda: loaded(world))
+    kill(process)
+    world.things.update_many({}, {"$set": {"v": 3}})
+
+
+@pytest.mark.parametrize(("minutes", "told", "oldest"), [(55, "resuming", 2), (65, "starting afresh", 3)])
+def test_a_call_resumes_only_within_an_hour(embedded, lite, state, minutes, told, oldest):
+    crash_and_change(embedded, lite)
+    age(state, minutes)
+    assert told in embedded.command(*command(lite)).stderr
+    assert (contents(lite), lite.tables(), list(state.iterdir())) == ((COUNT, COUNT, oldest), ["things"], [])
+
+
+@pytest.mark.slow
+def test_calls_that_get_no_further_do_not_renew_the_hour(embedded, own, state):
+    server, world = own
+    crash_and_change(embedded, world)
+    server.stop()
+    age(state, 40)
+    assert "resuming" in embedded.command(*command(world), status=1).stderr
+    server.start()
+    age(state, 40)
+    assert "starting afresh" in embedded.command(*command(world)).stderr
+    assert (contents(world), world.tables()) == ((COUNT, COUNT, 3), ["things"])

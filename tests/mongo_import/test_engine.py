@@ -247,3 +247,46 @@ def test_check_finds_a_typo_in_the_filter(embedded, lite):
     file.write_text(file.read_text().replace('"region":', '"region"'))
     with Sandbox(file, {"mongo": lite.mongo_url}) as project, pytest.raises(UsageError, match="column 11"):
         project.check()
+
+
+@pytest.mark.parametrize("world", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("minutes", [55, 65])
+def test_a_retry_after_an_hour_warns_of_the_old_ranges(held, world, minutes):
+    times = ", ".join(f"'$.reading[{n}]', body ->> '$.reading[{n}]' - {60 * minutes}" for n in (0, 1))
+    earlier = f"CAST(json_set(body, {times}) AS BLOB)".replace("body", "CAST(body AS TEXT)")
+    world.sql(f"UPDATE tokenbus_imports SET body = {earlier} WHERE kind = 'load'")
+    world.things.update_one({"v": "no number"}, {"$set": {"v": 2}})
+    held.retry("second")
+    warnings = held.run("regions", id="second").warnings
+    assert ["stood still for over an hour" in text for text in warnings] == [True] * (minutes > 60)
+
+
+def test_on_complete_hears_of_every_table(embedded, lite):
+    for n in range(1, 18):
+        lite.mongo[f"c{n}"].insert_many({"v": "text" if n == 5 and row else 1} for row in range(n))
+    project = embedded.open(
+        f"""
+        connections = {{ mongo = "{lite.mongo_url}", sql = "{lite.target_url}" }}
+        profiles.each.mongo_import = {{ connection = "mongo", collection = "{{name}}", target = "sql" }}
+        profiles.report.handler = "steps:report"
+
+        [profiles.all]
+        handler = "steps:names"
+        routes = [{{ target = "each", parameters = "name", on_complete = "report" }}]
+        """,
+        """
+        def names(job):
+            job.vars["name"] = [f"c{n}" for n in range(1, 18)]
+
+        def report(job):
+            del job.vars["MSG_CALL_name"]
+            note({name.removeprefix("MSG_CALL_"): value for name, value in job.vars.items()})
+        """,
+    )
+    status = project.run("all", processes=1)
+    [told] = embedded.notes()
+    assert {each["table"]: each["rows"] for each in told["summaries"]} == {f"c{n}": n for n in range(1, 18)}
+    assert all(each in status.summaries for each in told["summaries"])
+    assert (told["rows"], told["published"], told["table"]) == (153, True, told["summaries"][-1]["table"])
+    assert [each["column"] for each in told["widened"]] == ["v"]
+    assert told["summary"].count(" into ") == 17

@@ -1,6 +1,8 @@
 """Incremental imports read what has changed, and miss nothing."""
 
-from datetime import UTC, datetime, timedelta
+import time
+import uuid
+from datetime import UTC, datetime, timedelta, timezone
 
 import bson
 import pytest
@@ -90,7 +92,7 @@ def test_a_field_that_is_missing_or_of_another_type_is_always_read(lite):
     [
         (datetime.min, NOON, NOON + timedelta(days=1)),
         (float("-inf"), -1, 2.5),
-        (bson.Timestamp(0, 0), bson.Timestamp(1, 1), bson.Timestamp(2, 1)),
+        (bson.Timestamp(0, 0), bson.Timestamp(100, 1), bson.Timestamp(200, 1)),
         tuple(bson.ObjectId(digit * 24) for digit in "012"),
         ("", "$a", "$b"),
     ],
@@ -164,3 +166,65 @@ def test_a_field_that_no_document_has_draws_a_warning(lite):
     lite.fill({"at": 1})
     assert not lite.run(incremental="at")["warnings"]
     assert ['"att" gives no mark' in text for text in lite.run(incremental="att")["warnings"]] == [True]
+
+
+def object_id(seconds, rest=0):
+    return bson.ObjectId(int(seconds).to_bytes(4) + rest.to_bytes(8))
+
+
+def ulid(seconds):
+    number = seconds * 1000 << 80 | 12345
+    return "".join("0123456789ABCDEFGHJKMNPQRSTVWXYZ"[number >> shift & 31] for shift in range(125, -1, -5))
+
+
+def uuid_7(seconds):
+    return str(uuid.UUID(int=seconds * 1000 << 80 | 7 << 76 | 2 << 62 | 12345))
+
+
+INDIA = timezone(timedelta(hours=5, minutes=30))
+# Each gives the value of a mark's field for a time, in seconds since 1970.
+CLOCKS = {
+    "objectId": object_id,
+    "timestamp": lambda seconds: bson.Timestamp(seconds, 1),
+    "ISO 8601": lambda seconds: datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.000Z"),
+    "ISO 8601 with a space and a zone": lambda seconds: str(datetime.fromtimestamp(seconds, INDIA)),
+}
+LIKELY_CLOCKS = {
+    "seconds": float,
+    "milliseconds": lambda seconds: seconds * 1000,
+    "nanoseconds": lambda seconds: seconds * 10**9,
+    "objectId as text": lambda seconds: str(object_id(seconds)),
+    "UUID": uuid_7,
+    "ULID": ulid,
+}
+
+
+@pytest.mark.parametrize("overlap", [60, 0])
+def test_an_object_id_from_another_client_in_the_same_second_arrives(embedded, lite, overlap):
+    second = time.time() - 5
+    lite.fill({"_id": object_id(second, 2**63), "n": 0})
+    command = lite.arguments("--incremental", "_id", "--overlap", overlap)
+    embedded.command(*command)
+    lite.things.insert_one({"_id": object_id(second, 1), "n": 1})
+    embedded.command(*command)
+    assert lite.values("n") == [(0,), (1,)]
+
+
+@pytest.mark.parametrize("form", CLOCKS | LIKELY_CLOCKS)
+def test_the_overlap_applies_to_every_mark_that_holds_a_time(lite, form):
+    at, mark = (CLOCKS | LIKELY_CLOCKS)[form], int(time.time()) - 100
+    lite.fill({"at": at(mark), "before": 0})
+    lite.run(incremental="at")
+    lite.things.insert_many({"at": at(mark - before), "before": before} for before in (60, 61))
+    lite.run(incremental="at")
+    assert lite.values('"before"') == [(0,), (60,)]
+
+
+@pytest.mark.parametrize("form", CLOCKS)
+def test_a_time_in_the_future_hides_no_change(lite, form):
+    at, now = CLOCKS[form], int(time.time())
+    lite.fill({"at": at(now + 10**7), "n": 0})
+    lite.run(incremental="at")
+    lite.things.insert_one({"at": at(int(time.time())), "n": 1})
+    lite.run(incremental="at")
+    assert lite.values("n") == [(0,), (1,)]

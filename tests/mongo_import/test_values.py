@@ -282,7 +282,7 @@ def test_a_declared_column_refuses_what_it_would_change(world):
     world.fill({"_id": 1, "v": 3.0})
     world.run(columns={"v": "integer"})
     misfits = [("integer", 0.5), ("integer", "3"), ("float", 2**53 + 1), ("text", 3), ("boolean", 1)]
-    for type_, value in [*misfits, ("timestamp", "2024-01-01"), ("uuid", b"x" * 16)]:
+    for type_, value in [*misfits, ("timestamp", "1 January 2024"), ("uuid", b"x" * 16)]:
         world.fill({"_id": 1}, {"_id": "second", "v": value})
         with pytest.raises(DataError, match=r'_id "second", field "v": .* cannot hold'):
             world.run(columns={"v": type_}, sample=1)

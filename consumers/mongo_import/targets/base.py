@@ -1,11 +1,11 @@
 """What an import needs from a SQL database."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from sqlalchemy import Connection, CursorResult, text
@@ -17,6 +17,8 @@ from tokenbus.contracts.mongo import ColumnType
 
 if TYPE_CHECKING:
     from tokenbus.consumers.mongo_import.columns import Column
+
+Command = Literal["SELECT", "UPDATE", "DELETE"]
 
 
 class Table(NamedTuple):
@@ -69,6 +71,15 @@ class Found:
 
     columns: dict[str, Limits]
     generated: frozenset[str]  # columns that cannot be written
+    more_bytes: int = 0  # what its columns take of a row beyond the sizes in `RowLimit`
+
+
+class RowLimit(NamedTuple):
+    """The most columns and bytes in a row, and the bytes that a column of each type takes."""
+
+    columns: int
+    size: int = 0
+    sizes: Mapping[ColumnType, int] = {}  # empty if only the number of columns counts
 
 
 class Reference(NamedTuple):
@@ -88,8 +99,8 @@ class Target(ABC):
     holds_nan: ClassVar[bool] = False
     holds_infinity: ClassVar[bool] = True
     decimal_digits: ClassVar[tuple[int, int] | None] = None  # before and after the point; None: any
+    second_digits: ClassVar[int] = 6  # after the point, in the timestamp columns that an import makes
     transactional_ddl: ClassVar[bool] = True
-    digest_type: ClassVar[str] = "text"
     max_cells: ClassVar[int] = 1_000_000  # in one `insert`, where even a NULL takes memory
     strictly: ClassVar[str] = ""  # after INSERT or UPDATE: a conflict is an error, whatever the table says
     while_staged: ClassVar[str] = ""  # after CREATE TABLE
@@ -103,6 +114,23 @@ class Target(ABC):
 
     def ask(self, sql: str, **parameters: Any) -> Sequence[Any]:
         return self.db.execute(text(sql), parameters).all()
+
+    def stream(self, sql: str) -> Iterator[Any]:
+        """The rows of a query, a few at a time. The connection can do nothing else meanwhile."""
+        options = {"no_parameters": True, "stream_results": True, "max_row_buffer": 100}
+        with self.db.exec_driver_sql(sql, execution_options=options) as result:
+            yield from result
+
+    def row_limit(self, filled: bool = False) -> RowLimit:
+        """What a row has room for; with `filled`, a row in which no column is NULL."""
+        return RowLimit(self.max_filled_columns if filled else self.max_columns)
+
+    def restricted(self, table: Table, commands: Iterable[Command]) -> list[Command]:
+        """Those of the commands in which row-level security may hide rows of the table from this user."""
+        return []
+
+    def allow_changes(self, table: Table) -> None:  # noqa: B027
+        """Give the table what the server needs to replicate updates and deletions, if it lacks that."""
 
     def quote(self, name: str) -> str:
         return '"' + name.replace('"', '""') + '"'
@@ -121,6 +149,22 @@ class Target(ABC):
         definitions = ", ".join(map(self.definition, columns))
         self.run(f"CREATE TABLE IF NOT EXISTS {self.sql(table)} ({definitions}) {self.while_staged}")
 
+    def create_digests(self, table: Table) -> None:
+        """A staging table whose column `k` holds results of `digest`."""
+        self.run(f"CREATE TABLE IF NOT EXISTS {self.sql(table)} (k text)")
+
+    def copy(self, table: Table, copy: Table) -> str:
+        """Copy the rows into a new table. Gives the statement that puts them back."""
+        self.run(f"CREATE TABLE {self.sql(copy)} AS SELECT * FROM {self.sql(table)}")
+        return self._copy_back(table, copy)
+
+    def _copy_back(self, table: Table, copy: Table, by_name: bool = False) -> str:
+        found = self.describe(table)
+        if not found or not (found.generated or by_name):
+            return f"INSERT INTO {self.sql(table)} SELECT * FROM {self.sql(copy)}"
+        names = ", ".join(map(self.quote, found.columns))
+        return f"INSERT INTO {self.sql(table)} ({names}) SELECT {names} FROM {self.sql(copy)}"
+
     def add(self, table: Table, column: "Column") -> None:
         self.run(f"ALTER TABLE {self.sql(table)} ADD COLUMN {self.definition(column)}")
 
@@ -138,11 +182,11 @@ class Target(ABC):
     def has_rows(self, table: Table, where: str = "1 = 1") -> bool:
         return self.run(f"SELECT 1 FROM {self.sql(table)} WHERE {where} LIMIT 1").first() is not None
 
-    def update(self, table: Table, source: Table, assignments: dict[str, str], match: str) -> None:
-        """Set columns of the rows `t` of the table from the matching rows `s` of the source."""
+    def update(self, table: Table, source: Table, assignments: dict[str, str], match: str) -> int:
+        """Set columns of the rows `t` of the table from the source's matching rows `s`, and count them."""
         sets = ", ".join(f"{self.quote(name)} = {value}" for name, value in assignments.items())
         update = f"UPDATE {self.strictly} {self.sql(table)} AS t SET {sets}"
-        self.run(f"{update} FROM {self.sql(source)} AS s WHERE {match}")
+        return self.run(f"{update} FROM {self.sql(source)} AS s WHERE {match}").rowcount
 
     def delete(self, table: Table, where: str) -> int:
         """Delete the rows `t` that meet a condition, and count them."""
@@ -206,6 +250,10 @@ class Target(ABC):
     @abstractmethod
     def insert(self, table: Table, rows: Rows) -> None:
         """Add rows that have the table's own columns, in their order."""
+
+    @abstractmethod
+    def sha256(self, text: str) -> str:
+        """SQL for a text's SHA-256, in hex."""
 
     @abstractmethod
     def cast(self, value: str, old: ColumnType, new: ColumnType) -> str:

@@ -14,59 +14,25 @@ from sqlalchemy.exc import DBAPIError
 
 from tokenbus.consumers.mongo_import import values
 from tokenbus.consumers.mongo_import.columns import Column
-from tokenbus.consumers.mongo_import.targets.base import Found, Reference, Rows, Table, Target
-from tokenbus.consumers.mongo_import.values import Limits, Vector
+from tokenbus.consumers.mongo_import.targets import mysql_types
+from tokenbus.consumers.mongo_import.targets.base import Found, Reference, RowLimit, Rows, Table, Target
+from tokenbus.consumers.mongo_import.targets.mysql_types import PAST_BMP, limits
+from tokenbus.consumers.mongo_import.values import Vector
 from tokenbus.contracts.errors import DataError, UsageError
 from tokenbus.contracts.mongo import ColumnType
 
 _STATEMENT_BYTES = 1 << 19
 _HERE = "table_schema = :s AND table_name = :t"
-_BITS = {"tinyint": 8, "smallint": 16, "mediumint": 24, "int": 32, "bigint": 64}
-_PAST_BMP = "[\U00010000-\U0010ffff]"
-# What each character set lacks. MySQL's latin1 is cp1252.
-_FOREIGN = {
-    "utf8": _PAST_BMP,
-    "utf8mb3": _PAST_BMP,
-    "ucs2": _PAST_BMP,
-    "ascii": "[^\0-\x7f]",
-    "latin1": f"[^\0-\x7f{bytes(range(128, 256)).decode('cp1252', 'ignore')}]",
-}
-
-
-def limits(sql: str, octets: int | None, charset: str | None) -> Limits:
-    name = re.split(r"\W", sql)[0]
-    numbers = [int(number) for number in re.findall(r"\d+", sql)]
-    if sql == "tinyint(1)":
-        return Limits(sql, "boolean")
-    if bits := _BITS.get(name):
-        if "unsigned" in sql:
-            return Limits(sql, "integer", low=0, high=2**bits - 1)
-        if bits == 64:
-            return Limits(name, "integer")
-        return Limits(sql, "integer", low=-(2 ** (bits - 1)), high=2 ** (bits - 1) - 1)
-    digits = (numbers[0] - numbers[1], numbers[1]) if len(numbers) == 2 else None
-    if name in ("decimal", "double", "float"):
-        return Limits(sql, "decimal" if name == "decimal" else "float", digits=digits, single=name == "float")
-    if name in ("datetime", "timestamp", "date"):
-        tick = 86_400_000 if name == "date" else 10 ** max(3 - (numbers[0] if numbers else 0), 0)
-        low, high = (1000, 2**31 * 1000 - 1) if name == "timestamp" else (None, None)
-        return Limits(sql, "timestamp", tick=tick, low=low, high=high)
-    if name.endswith(("blob", "binary")):
-        return Limits(sql, "binary", length=octets, padded=name == "binary")
-    if name in ("json", "uuid"):
-        return Limits(sql, "json" if name == "json" else "uuid")
-    if name.endswith(("text", "char")):
-        return Limits(
-            sql,
-            "text",
-            also=frozenset({"json"}),
-            length=numbers[0] if numbers else None,
-            octets=None if numbers or name == "longtext" else octets,
-            trimmed=name == "char",
-            pattern=_FOREIGN.get(charset or ""),
-        )
-    choices = re.findall(r"'((?:[^']|'')*)'", sql) if name == "enum" else []
-    return Limits(sql, "text", choices=tuple(choice.replace("''", "'") for choice in choices))
+# A key on `_id` would refuse an append. This one is left out of `SELECT *` and of `INSERT … VALUES`.
+_ROW_KEY = "tokenbus_row"
+_ROW_KEY_DEFINITION = f"{_ROW_KEY} bigint unsigned NOT NULL AUTO_INCREMENT INVISIBLE PRIMARY KEY"
+# MySQL's rule, MariaDB's, and the two kinds of cluster that cannot replicate a table without a key.
+_KEY_SETTINGS = (
+    "sql_require_primary_key",
+    "innodb_force_primary_key",
+    "group_replication_group_name",
+    "wsrep_on",
+)
 
 
 class MySQL(Target):
@@ -82,19 +48,35 @@ class MySQL(Target):
         "binary": "longblob",
         "json": "longtext",
     }
-    reserved = ("DB_ROW_ID", "DB_TRX_ID", "DB_ROLL_PTR", "FTS_DOC_ID")
+    reserved = ("DB_ROW_ID", "DB_TRX_ID", "DB_ROLL_PTR", "FTS_DOC_ID", _ROW_KEY)
     max_columns = 340
     max_filled_columns = 190
     holds_infinity = False
     decimal_digits = (35, 30)
     transactional_ddl = False
-    digest_type = "binary(32), INDEX (k)"
+    second_digits = 3
+
+    @property
+    def _is_mariadb(self) -> bool:
+        return bool(getattr(self.db.dialect, "is_mariadb", False))
 
     @cached_property
     def _collation(self) -> str:
         """Neither case nor trailing spaces are ignored."""
-        mariadb = getattr(self.db.dialect, "is_mariadb", False)
-        return f"CHARACTER SET utf8mb4 COLLATE {'utf8mb4_nopad_bin' if mariadb else 'utf8mb4_0900_bin'}"
+        return (
+            f"CHARACTER SET utf8mb4 COLLATE {'utf8mb4_nopad_bin' if self._is_mariadb else 'utf8mb4_0900_bin'}"
+        )
+
+    @cached_property
+    def _needs_keys(self) -> bool:
+        """Whether the server wants a primary key on every table. Elsewhere one would only slow the load."""
+        names = ", ".join(f"'{name}'" for name in _KEY_SETTINGS)
+        settings = self.ask(f"SHOW VARIABLES WHERE variable_name IN ({names})")
+        return any(value not in ("OFF", "") for _, value in settings)
+
+    def row_limit(self, filled: bool = False) -> RowLimit:
+        page = int(self.run("SELECT @@innodb_page_size").scalar_one())
+        return mysql_types.row_limit(self.max_columns, page, mariadb=self._is_mariadb, filled=filled)
 
     @cached_property
     def _packet(self) -> int:
@@ -113,7 +95,7 @@ class MySQL(Target):
 
     @staticmethod
     def shorten(name: str, spare: int = 0) -> str:
-        return re.sub(_PAST_BMP, "", name)[: 64 - spare].strip()
+        return re.sub(PAST_BMP, "", name)[: 64 - spare].strip()
 
     @staticmethod
     def float_text(value: float) -> str:
@@ -157,14 +139,47 @@ class MySQL(Target):
             self.run(f"CREATE DATABASE IF NOT EXISTS {self.quote(schema)}")
 
     def definition(self, column: Column) -> str:
+        if column.limits and column.type == "timestamp":  # staged for a column of the user's
+            return f"{self.quote(column.name)} datetime(6)"
         textual = column.type in ("text", "json", "uuid")
         return super().definition(column) + (f" {self._collation}" if textual else "")
 
     def create(self, table: Table, columns: Iterable[Column]) -> None:
-        definitions = ", ".join(map(self.definition, columns))
+        self._create(table, list(map(self.definition, columns)))
+
+    def create_digests(self, table: Table) -> None:
+        self._create(table, ["k binary(32)", "INDEX (k)"])
+
+    def _create(self, table: Table, definitions: list[str], rows: str = "") -> None:
+        if self._needs_keys:
+            definitions = [*definitions, _ROW_KEY_DEFINITION]
+        columns = f"({', '.join(definitions)})" if definitions else ""
         self.run(
-            f"CREATE TABLE IF NOT EXISTS {self.sql(table)} ({definitions}) ENGINE=InnoDB ROW_FORMAT=DYNAMIC"
+            f"CREATE TABLE IF NOT EXISTS {self.sql(table)} {columns} ENGINE=InnoDB ROW_FORMAT=DYNAMIC {rows}"
         )
+
+    def copy(self, table: Table, copy: Table) -> str:
+        columns = self.ask(
+            f"SELECT column_name, extra FROM information_schema.columns WHERE {_HERE} "
+            "AND column_name <> :key ORDER BY ordinal_position",
+            s=table.schema,
+            t=table.name,
+            key=_ROW_KEY,
+        )
+        names = ", ".join(self.quote(name) for name, _ in columns)
+        self._create(copy, [], f"SELECT {names} FROM {self.sql(table)}")
+        has_invisible = any("INVISIBLE" in extra for _, extra in columns)  # which `*` leaves out
+        return self._copy_back(table, copy, by_name=has_invisible)
+
+    def _ensure_key(self, table: Table) -> None:
+        """A server that wants primary keys refuses to alter a table that was made without one."""
+        primary = f"SELECT 1 FROM information_schema.statistics WHERE {_HERE} AND index_name = 'PRIMARY'"
+        if self._needs_keys and not self.ask(primary, s=table.schema, t=table.name):
+            self.run(f"ALTER TABLE {self.sql(table)} ADD COLUMN {_ROW_KEY_DEFINITION}")
+
+    def add(self, table: Table, column: Column) -> None:
+        self._ensure_key(table)
+        super().add(table, column)
 
     def rename(self, table: Table, name: str) -> None:
         self.run(f"RENAME TABLE {self.sql(table)} TO {self.sql(table.beside(name))}")
@@ -185,13 +200,16 @@ class MySQL(Target):
             raise UsageError(f'the table "{table.name}" uses {engine}, which has no transactions; use InnoDB')
         found = self.ask(
             "SELECT column_name, generation_expression <> '', column_type, character_octet_length, "
-            f"character_set_name FROM information_schema.columns WHERE {_HERE} ORDER BY ordinal_position",
+            f"character_set_name FROM information_schema.columns WHERE {_HERE} "
+            "AND NOT (column_name = :key AND extra LIKE '%INVISIBLE%') ORDER BY ordinal_position",
             s=table.schema,
             t=table.name,
+            key=_ROW_KEY,
         )
         return Found(
             {name: limits(*type_) for name, made, *type_ in found if not made},
             frozenset(name for name, made, *_ in found if made),
+            sum(mysql_types.more_bytes(sql, octets, self._is_mariadb) for _, _, sql, octets, _ in found),
         )
 
     def tables(self, schema: str, prefix: str) -> list[str]:
@@ -246,6 +264,9 @@ class MySQL(Target):
                 )
             self.run(statement)
 
+    def sha256(self, text: str) -> str:
+        return f"SHA2({text}, 256)"
+
     def cast(self, value: str, old: ColumnType, new: ColumnType) -> str:
         if old == new or old in ("json", "uuid", "text"):
             return value
@@ -272,6 +293,7 @@ class MySQL(Target):
     def widen(self, table: Table, column: Column, note: Callable[[ColumnType | None], None]) -> None:
         was, name = column.was or column.type, self.quote(column.name)
         respell = f"UPDATE {self.sql(table)} SET {name} = {self.cast(name, was, column.type)}"
+        self._ensure_key(table)
         note(was)
         if was == "binary":  # bytes must become text before the column does
             self.run(respell)
@@ -301,15 +323,18 @@ class MySQL(Target):
 
     def index(self, table: Table, column: Column, name: str) -> None:
         if not self._indexes(table, column):
+            self._ensure_key(table)
             found = self.describe(table)
             prefix = "(100)" if found and found.columns[column.name].sql.endswith(("text", "blob")) else ""
             self.run(
                 f"CREATE INDEX {self.quote(name)} ON {self.sql(table)} ({self.quote(column.name)}{prefix})"
             )
 
-    def update(self, table: Table, source: Table, assignments: dict[str, str], match: str) -> None:
+    def update(self, table: Table, source: Table, assignments: dict[str, str], match: str) -> int:
         sets = ", ".join(f"t.{self.quote(name)} = {value}" for name, value in assignments.items())
-        self.run(f"UPDATE {self.sql(table)} AS t JOIN {self.sql(source)} AS s ON {match} SET {sets}")
+        return self.run(
+            f"UPDATE {self.sql(table)} AS t JOIN {self.sql(source)} AS s ON {match} SET {sets}"
+        ).rowcount
 
     def delete(self, table: Table, where: str) -> int:
         return self.run(f"DELETE t FROM {self.sql(table)} AS t WHERE {where}").rowcount

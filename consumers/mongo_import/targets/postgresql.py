@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from decimal import Decimal
 from typing import Any, ClassVar
@@ -14,8 +14,16 @@ from sqlalchemy.exc import NotSupportedError
 
 from tokenbus.consumers.mongo_import.columns import Column
 from tokenbus.consumers.mongo_import.spans import EVERY, Array, Spans, is_rising, starts, window
-from tokenbus.consumers.mongo_import.targets.base import Found, Reference, Rows, Table, Target
-from tokenbus.consumers.mongo_import.values import FIRST_MS, LAST_MS, Limits, Vector, short_decimals, to_list
+from tokenbus.consumers.mongo_import.targets.base import Command, Found, Reference, Rows, Table, Target
+from tokenbus.consumers.mongo_import.values import (
+    FIRST_MS,
+    LAST_MS,
+    Limits,
+    Vector,
+    microseconds,
+    short_decimals,
+    to_list,
+)
 from tokenbus.contracts.errors import DataError, UsageError
 from tokenbus.contracts.mongo import ColumnType
 
@@ -26,6 +34,7 @@ _OID = (
     "(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace "
     "WHERE nspname = :s AND relname = :t)"
 )
+_POLICY_COMMANDS = {"SELECT": "r", "UPDATE": "w", "DELETE": "d"}
 
 
 def _dumped(numbers: list[Decimal]) -> Spans:
@@ -52,7 +61,7 @@ def _wire(type_: ColumnType, vector: Vector) -> Array | Spans:
         return _dumped(vector)
     if isinstance(vector, Spans):
         return _numerics(vector) if type_ == "decimal" else vector
-    return (vector - _YEAR_2000_MS) * 1000 if type_ == "timestamp" else vector
+    return microseconds(vector) - _YEAR_2000_MS * 1000 if type_ == "timestamp" else vector
 
 
 def copy_data(rows: Rows) -> Array:
@@ -90,6 +99,8 @@ def copy_data(rows: Rows) -> Array:
 
 def limits(sql: str, base: str, choices: list[str] | None) -> Limits:
     """`base` is the type under a domain, and `choices` are an enum's."""
+    if base.endswith("[]"):  # staged as text, in PostgreSQL's spelling of an array
+        return Limits(sql, "text", choices=(), element=limits(sql, base.removesuffix("[]"), choices))
     numbers = [int(number) for number in re.findall(r"-?\d+", base)]
     name = re.sub(r"\(.*\)", "", base)
     if bits := {"smallint": 15, "integer": 31}.get(name):
@@ -98,7 +109,8 @@ def limits(sql: str, base: str, choices: list[str] | None) -> Limits:
         return Limits(sql, "decimal", digits=(numbers[0] - numbers[1], numbers[1]) if numbers else None)
     if name in ("timestamp with time zone", "timestamp without time zone", "date"):
         tick = 86_400_000 if name == "date" else 10 ** max(3 - numbers[0], 0) if numbers else 1
-        return Limits(sql, "timestamp", tick=tick, low=FIRST_MS, high=LAST_MS)
+        digits = 3 if name == "date" else max(numbers[0], 3) if numbers else 6
+        return Limits(sql, "timestamp", tick=tick, low=FIRST_MS, high=LAST_MS, second_digits=digits)
     if name in ("character varying", "character"):
         return Limits(sql, "text", length=numbers[0] if numbers else None, padded=name == "character")
     if name == "jsonb":
@@ -184,7 +196,7 @@ class PostgreSQL(Target):
         found = self.ask(
             "SELECT attname, attgenerated <> '' OR attidentity = 'a', format_type(atttypid, atttypmod), "
             "CASE typtype WHEN 'd' THEN format_type(typbasetype, typtypmod) END, "
-            "(SELECT array_agg(CAST(enumlabel AS text)) FROM pg_enum WHERE enumtypid = atttypid) "
+            "(SELECT array_agg(CAST(enumlabel AS text)) FROM pg_enum WHERE enumtypid IN (atttypid, typelem)) "
             "FROM pg_attribute JOIN pg_type ON pg_type.oid = atttypid "
             f"WHERE attrelid = {_OID} AND attnum > 0 AND NOT attisdropped ORDER BY attnum",
             s=table.schema,
@@ -194,6 +206,50 @@ class PostgreSQL(Target):
             {name: limits(sql, base or sql, choices) for name, made, sql, base, choices in found if not made},
             frozenset(name for name, made, *_ in found if made),
         )
+
+    def restricted(self, table: Table, commands: Iterable[Command]) -> list[Command]:
+        here = {"s": table.schema, "t": table.name}
+        if not self.ask(f"SELECT row_security_active({_OID})", **here)[0][0]:
+            return []
+        policies = self.ask(
+            "SELECT polcmd, polpermissive, pg_get_expr(polqual, polrelid) = 'true' FROM pg_policy "
+            f"WHERE polrelid = {_OID} AND polqual IS NOT NULL AND EXISTS (SELECT FROM unnest(polroles) r "
+            "WHERE CASE WHEN r = 0 THEN true ELSE pg_has_role(r, 'USAGE') END)",
+            **here,
+        )
+
+        def reaches_all_rows(command: Command) -> bool:
+            mine = [rest for applies_to, *rest in policies if applies_to in ("*", _POLICY_COMMANDS[command])]
+            permitted = any(always for permissive, always in mine if permissive)
+            return permitted and all(always for permissive, always in mine if not permissive)
+
+        return [command for command in commands if not reaches_all_rows(command)]
+
+    def allow_changes(self, table: Table) -> None:
+        if self.ask(
+            f"SELECT 1 FROM pg_class WHERE oid = {_OID} AND relkind = 'r' AND relreplident = 'd' "
+            "AND pg_has_role(relowner, 'USAGE') "
+            "AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = oid AND indisprimary) "
+            "AND EXISTS (SELECT FROM pg_publication_tables JOIN pg_publication USING (pubname) "
+            "WHERE schemaname = :s AND tablename = :t AND (pubupdate OR pubdelete))",
+            s=table.schema,
+            t=table.name,
+        ):
+            self.run(f"ALTER TABLE {self.sql(table)} REPLICA IDENTITY FULL")
+
+    def _copy_back(self, table: Table, copy: Table, by_name: bool = False) -> str:
+        """An identity column gets its old values back too."""
+        columns = self.ask(
+            f"SELECT attname, attidentity FROM pg_attribute WHERE attrelid = {_OID} AND attnum > 0 "
+            "AND NOT attisdropped AND attgenerated = '' ORDER BY attnum",
+            s=table.schema,
+            t=table.name,
+        )
+        if all(identity != "a" for _, identity in columns):
+            return super()._copy_back(table, copy, by_name)
+        names = ", ".join(self.quote(name) for name, _ in columns)
+        insert = f"INSERT INTO {self.sql(table)} ({names}) OVERRIDING SYSTEM VALUE"
+        return f"{insert} SELECT {names} FROM {self.sql(copy)}"
 
     def tables(self, schema: str, prefix: str) -> list[str]:
         sql = "SELECT tablename FROM pg_tables WHERE schemaname = :s AND starts_with(tablename, :p)"
@@ -223,8 +279,12 @@ class PostgreSQL(Target):
             copy.write(copy_data(rows).data)
 
     def rename(self, table: Table, name: str) -> None:
-        self.run(f"ALTER TABLE {self.sql(table)} RESET (autovacuum_enabled)")
+        # With neither a key nor a replica identity, a table in a publication refuses updates and deletions.
+        self.run(f"ALTER TABLE {self.sql(table)} RESET (autovacuum_enabled), REPLICA IDENTITY FULL")
         super().rename(table, name)
+
+    def sha256(self, text: str) -> str:
+        return f"encode(sha256(convert_to({text}, 'UTF8')), 'hex')"
 
     def cast(self, value: str, old: ColumnType, new: ColumnType) -> str:
         if old == new:
@@ -234,7 +294,8 @@ class PostgreSQL(Target):
             plain = f"CASE WHEN abs({value}) >= 1e15 AND abs({value}) < 1e16 THEN {exact}::text"
             return exact if new == "decimal" else f"{plain} ELSE ({value} + 0)::text END"
         if old == "timestamp":
-            return f"""to_char({value} AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.MS"Z"')"""
+            text = f"""to_char({value} AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"')"""
+            return f"replace({text}, '000Z', 'Z')"
         return f"encode({value}, 'hex')" if old == "binary" else f"{value}::{self.types[new]}"
 
     def assign(self, value: str, column: Column) -> str:

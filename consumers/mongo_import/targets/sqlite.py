@@ -1,5 +1,6 @@
 """SQLite as the target of an import."""
 
+import hashlib
 import re
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -87,6 +88,7 @@ class SQLite(Target):
             "tokenbus_float_text", 1, lambda x: None if x is None else values.float_text(x)
         )
         driver.create_function("tokenbus_real", 1, lambda x: None if x is None else _real(x))
+        driver.create_function("tokenbus_sha256", 1, _sha256, deterministic=True)
         # Rebuilding a table must neither cascade nor rewrite the views on it.
         settings = {"foreign_keys": 0, "legacy_alter_table": 1}
         before = {name: driver.execute(f"PRAGMA {name}").fetchone()[0] for name in settings}
@@ -154,6 +156,9 @@ class SQLite(Target):
         )
         self._driver.executemany(head + row, (flat[i : i + width] for i in range(whole, len(flat), width)))
 
+    def sha256(self, text: str) -> str:
+        return f"tokenbus_sha256(CAST({text} AS BLOB))"
+
     def cast(self, value: str, old: ColumnType, new: ColumnType) -> str:
         if old == new:
             return value
@@ -218,6 +223,10 @@ class SQLite(Target):
         staged = self.assign(f"s.{name}", column)
         equal = f"t.{name} = {staged}"
         return f"{equal} AND {equal} COLLATE BINARY" if column.limits else equal
+
+
+def _sha256(data: bytes | None) -> str | None:
+    return None if data is None else hashlib.sha256(data).hexdigest()
 
 
 def _real(text: str) -> int | float:
