@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tokenbus.contracts.errors import OutageError
+from tokenbus.backends import sqlite_wal
+from tokenbus.contracts.errors import OutageError, TokenbusError
 
+_LEAST_VERSION = (3, 35)  # for RETURNING
 _LOCK_WAIT = 10.0
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
 _STORAGE_FAULTS = (
@@ -17,6 +19,10 @@ _STORAGE_FAULTS = (
     sqlite3.SQLITE_NOTADB,
     sqlite3.SQLITE_CORRUPT,
 )
+
+
+class _SharedFile(sqlite3.Connection):
+    log: sqlite_wal.WriteAheadLog
 
 
 def _code(error: BaseException) -> int:
@@ -33,24 +39,38 @@ def is_storage_fault(error: BaseException) -> bool:
 
 def connect(path: Path, *, durable: bool, patient: bool = True) -> sqlite3.Connection:
     """In autocommit mode. An impatient connection leaves all waiting to `execute`."""
+    if sqlite3.sqlite_version_info < _LEAST_VERSION:
+        raise TokenbusError(
+            f"this Python has SQLite {sqlite3.sqlite_version}, but the embedded bus and ledger need "
+            f"{'.'.join(map(str, _LEAST_VERSION))} or later; use a Python with a newer SQLite, "
+            "or Kafka with a PostgreSQL ledger"
+        )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise OutageError(f"the folder {path.parent}", error.strerror or str(error)) from None
     timeout = 0.02 if patient else 0
-    connection = sqlite3.connect(path, isolation_level=None, timeout=timeout, check_same_thread=False)
+    connection = sqlite3.connect(
+        path, isolation_level=None, timeout=timeout, check_same_thread=False, factory=_SharedFile
+    )
+    connection.log = sqlite_wal.WriteAheadLog(path)
     execute(connection, "PRAGMA journal_mode = WAL")
     connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
-    connection.execute("PRAGMA journal_size_limit = 67108864")
+    connection.execute(f"PRAGMA journal_size_limit = {sqlite_wal.SIZE_LIMIT}")
     connection.execute("PRAGMA secure_delete = FAST")  # some builds would write each freed page again
     return connection
 
 
 def execute(connection: sqlite3.Connection, sql: str, values: Sequence[Any] = ()) -> sqlite3.Cursor:
-    """Wait for the write lock in short steps. SQLite's own waits grow, so a busy runner starves the rest."""
+    """Run a statement that takes the write lock, on a connection from `connect`.
+
+    It waits for the lock in short steps. SQLite's own waits grow, so a busy runner would starve the rest.
+    """
+    assert isinstance(connection, _SharedFile)
     deadline = 0.0
     while True:
         try:
+            connection.log.limit(connection)
             return connection.execute(sql, values)
         except sqlite3.OperationalError as error:
             deadline = deadline or time.monotonic() + _LOCK_WAIT
