@@ -1,9 +1,13 @@
-"""The payload store in S3, through obstore. The endpoint and the keys come from the AWS_* environment."""
+"""The payload store in S3, through obstore. The endpoint and the keys come from the AWS_* environment.
+
+An upload has at most 10,000 parts, and larger parts would cost memory. So a file that fills one object goes
+on in the next: NAME, NAME.1, NAME.2 and so on. Only an object that is exactly full can have a successor.
+"""
 
 import errno
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
@@ -18,6 +22,11 @@ else:
     obstore = require("obstore", "s3")
 
 _PART = 8 * 1024 * 1024
+_OBJECT_SIZE = 10_000 * _PART  # part of the stored format
+
+
+def _object(name: str, number: int) -> str:
+    return f"{name}.{number}" if number else name
 
 
 class Bucket(PayloadStore):
@@ -25,8 +34,8 @@ class Bucket(PayloadStore):
         self.url = url
         backoff = {"base": 2, "init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=1)}
         retry: Any = {"backoff": backoff, "max_retries": 3, "retry_timeout": timedelta(seconds=8)}
-        with self.watched():
-            self.store = obstore.store.S3Store.from_url(url, retry_config=retry)
+        with self.watched():  # not every provider has bulk deletes
+            self.store = obstore.store.S3Store.from_url(url, retry_config=retry, disable_bulk_delete=True)
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -47,32 +56,70 @@ class Bucket(PayloadStore):
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
         upload = _Upload(self, checked(name))
-        yield cast(BinaryIO, upload)
-        with self.watched():  # the object exists only from here on
-            upload.writer.close()
+        try:
+            yield cast(BinaryIO, upload)
+            with self.watched():  # the last object exists only from here on
+                upload.writer.close()
+        except BaseException:
+            if upload.size > _OBJECT_SIZE:
+                with suppress(OutageError):  # then it goes when the ledger lets go of the name
+                    self.delete(name)
+            raise
 
     def open(self, name: str) -> BinaryIO:
         with self.reading(name):
-            size = self.store.head(checked(name))["size"]
-        return io.BufferedReader(_Download(self, name, size), 1024 * 1024)
+            sizes = self._sizes(checked(name))
+            if not sizes:
+                raise FileNotFoundError(name)
+        return io.BufferedReader(_Download(self, name, sum(sizes)), 1024 * 1024)
 
     def delete(self, name: str) -> None:
         with self.watched():
-            self.store.delete(checked(name))
+            count = max(1, len(self._sizes(checked(name))))  # deleting finds out if the bucket is missing
+            for number in reversed(range(count)):  # so that what a crash leaves can still be found
+                self._delete_object(_object(name, number))
+
+    def _delete_object(self, key: str) -> None:
+        try:
+            self.store.delete(key)
+        except FileNotFoundError:  # some providers say so of a missing object, and all of a missing bucket
+            self.store.list_with_delimiter(key)
+
+    def _sizes(self, name: str) -> list[int]:
+        """Give the size of each of a file's objects."""
+        sizes: list[int] = []
+        with suppress(FileNotFoundError):
+            while not sizes or sizes[-1] == _OBJECT_SIZE:
+                sizes.append(self.store.head(_object(name, len(sizes)))["size"])
+        return sizes
 
 
 class _Upload(io.RawIOBase):
     def __init__(self, bucket: Bucket, name: str) -> None:
-        self._bucket = bucket
-        self.writer = obstore.open_writer(bucket.store, name, buffer_size=_PART, max_concurrency=2)
+        self._bucket, self._name = bucket, name
+        self.size = 0
+        self._begin_object()
+
+    def _begin_object(self) -> None:
+        key = _object(self._name, self.size // _OBJECT_SIZE)
+        self.writer = obstore.open_writer(self._bucket.store, key, buffer_size=_PART, max_concurrency=2)
+        self._room = _OBJECT_SIZE
 
     def writable(self) -> bool:
         return True
 
     def write(self, data: Any) -> int:
+        rest = whole = bytes(data)
         with self._bucket.watched():
-            self.writer.write(bytes(data))
-        return len(data)
+            while rest:
+                if not self._room:
+                    self.writer.close()
+                    self._begin_object()
+                fitting, rest = rest[: self._room], rest[self._room :]
+                self.writer.write(fitting)
+                self._room -= len(fitting)
+                self.size += len(fitting)
+        return len(whole)
 
 
 class _Download(io.RawIOBase):
@@ -94,11 +141,14 @@ class _Download(io.RawIOBase):
         return position
 
     def _next(self, most: int) -> bytes:
-        end = min(self._position + min(most, _PART), self._size)
-        if end <= self._position:
+        number, start = divmod(self._position, _OBJECT_SIZE)
+        length = min(most, _PART, self._size - self._position, _OBJECT_SIZE - start)
+        if length <= 0:
             return b""
         with self._bucket.reading(self._name):
-            data = bytes(self._bucket.store.get_range(self._name, start=self._position, end=end))
+            data = bytes(
+                self._bucket.store.get_range(_object(self._name, number), start=start, length=length)
+            )
         self._position += len(data)
         return data
 
