@@ -6,10 +6,11 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from tokenbus.backends.bus import RefusedError
-from tokenbus.backends.ledger import outbox, refusals, reports
+from tokenbus.backends.ledger import Tx, outbox, refusals, reports
 from tokenbus.backends.ledger.outbox import Sending
 from tokenbus.backends.stores import Stores
 from tokenbus.contracts import messages
@@ -25,6 +26,14 @@ _ROUND_RECORDS, _LEAST_ROUND_RECORDS = 100_000, 200
 _ROUND_BYTES = 4 * 1024 * 1024
 _ROUND_SECONDS = 2
 _TOPIC_SECONDS = 5
+
+
+class _Hold(NamedTuple):
+    """A fan-out to hold, with the counter at which the bus refused it."""
+
+    sending: Sending
+    counter: int
+    refusal: RefusedError
 
 
 class Relay:
@@ -58,8 +67,8 @@ class Relay:
         try:
             await self._send_parts(taken, refused)
         finally:
-            for fanout_id in refused:
-                _log_refusals(await ledger.reading(reports.refused_fanout, self._stores.config, fanout_id))
+            if refused:
+                _log_refusals(await ledger.reading(reports.refused_fanouts, self._stores.config, refused))
         return len(taken) > 1 or not all(each.is_whole for each in taken)
 
     async def log_refused_publications(self) -> None:
@@ -107,29 +116,50 @@ class Relay:
             self._stuck = None
 
     async def _send_topic(self, topic: str, sendings: list[Sending], refused: list[str]) -> None:
+        ledger = self._stores.ledger
         try:
             partitions = await self.partitions(topic)
         except RefusedError as refusal:
-            refused += await self._hold_all(sendings, refusal)
+            refused += await ledger.writing(self._record, [], _firsts_of_keys(sendings, refusal))
             return
         if not all(sending.partitions for sending in sendings):
             return  # the next round stores the number, before anything is sent by it
-        round = await self._next_round(topic, partitions, sendings)
-        sent = await self._stores.bus.send_some(topic, round.records, _ROUND_SECONDS)
-        before = sum(sending.sent for sending in sendings)
-        stops = round.settle(sent.unfinished)
-        await self._stores.ledger.writing(outbox.record, round.sendings)
-        for partition, refusal_of_record in sent.refusals.items():
-            sending, counter = stops[partition]
-            refused += await self._hold(sending, refusal_of_record, counter)
-        if isinstance(sent.error, RefusedError):
-            refused += await self._hold_all(sendings, sent.error)
-        elif sent.error:
-            raise sent.error
-        elif sent.unfinished.keys() - sent.refusals.keys():
-            # Out of time. In smaller rounds, the fan-outs at the back of a partition get their share too.
-            stored = sum(sending.sent for sending in sendings) - before
-            self._round_records[topic] = max(_LEAST_ROUND_RECORDS, stored)
+        holds: list[_Hold] = []
+        failure = None
+        try:
+            await self._send_past_refusals(topic, partitions, sendings, holds)
+        except TokenbusError as error:  # what the bus has stored until then must not be sent again
+            failure = error
+        refused += await ledger.writing(self._record, sendings, holds)
+        if failure:
+            raise failure
+
+    async def _send_past_refusals(
+        self, topic: str, partitions: int, sendings: list[Sending], holds: list[_Hold]
+    ) -> None:
+        """Send a round. A refused record is added to `holds`, and the other keys of its partition go on."""
+        end = time.monotonic() + _ROUND_SECONDS
+        while sendings:
+            round = await self._next_round(topic, partitions, sendings)
+            sent = await self._stores.bus.send_some(topic, round.records, _ROUND_SECONDS)
+            stops = round.settle(sent.unfinished)
+            holds += [_Hold(*stops[partition], refusal) for partition, refusal in sent.refusals.items()]
+            if isinstance(sent.error, OutageError):
+                raise sent.error
+            if not holds and not sent.error:
+                self._resize_rounds(topic, round, is_whole=not sent.unfinished)
+                return
+            held = {_key_of(hold.sending) for hold in holds}
+            sendings = [each for each in sendings if not each.is_whole and _key_of(each) not in held]
+            if sent.error:
+                holds += _firsts_of_keys(sendings, sent.error)
+            if sent.error or not sent.refusals or time.monotonic() > end:
+                return
+
+    def _resize_rounds(self, topic: str, round: Round, *, is_whole: bool) -> None:
+        """Make rounds as small as the time allows, so that the fan-outs at the back get their share too."""
+        if not is_whole:
+            self._round_records[topic] = max(_LEAST_ROUND_RECORDS, round.stored)
         elif topic in self._round_records:
             self._round_records[topic] = min(_ROUND_RECORDS, 2 * self._round_records[topic])
 
@@ -152,28 +182,17 @@ class Relay:
         most = int(min(_ROUND_BYTES, usual * records) / (share + 1)) + 1
         return await asyncio.to_thread(spool.read, payloads, fanout, position, most)
 
-    async def _hold_all(self, sendings: list[Sending], refusal: RefusedError) -> list[str]:
-        """Hold the first unsent fan-out of each key, since the bus refuses the topic itself."""
-        firsts: dict[bytes | str, Sending] = {}
-        for sending in sendings:
-            if not sending.is_whole:
-                key = messages.shared_key(sending.fanout)
-                firsts.setdefault(sending.fanout.id if key is None else key, sending)
-        return [held for sending in firsts.values() for held in await self._hold(sending, refusal)]
-
-    async def _hold(self, sending: Sending, refusal: RefusedError, counter: int = 0) -> list[str]:
-        """Record a fan-out as refused. Gives its id, unless it has moved on or is held already."""
-        config, fanout = self._stores.config, sending.fanout
-        caller = config.steps.get(fanout.caller or "")
-        owner = fanout.target.group or (caller.topic if caller else "")
-        is_held = await self._stores.ledger.writing(
-            refusals.refuse_send,
-            sending,
-            owner,
-            counter if refusal.scope == "record" else 0,
-            config.redact(str(refusal)),
-        )
-        return [fanout.id] if is_held else []
+    def _record(self, tx: Tx, sendings: list[Sending], holds: list[_Hold]) -> list[str]:
+        """Record how far the fan-outs are, and hold the refused ones. Gives the ids of those."""
+        config, held = self._stores.config, []
+        outbox.record(tx, sendings)
+        for sending, counter, refusal in holds:
+            caller = config.steps.get(sending.fanout.caller or "")
+            owner = sending.fanout.target.group or (caller.topic if caller else "")
+            only = counter if refusal.scope == "record" else 0
+            if refusals.refuse_send(tx, sending, owner, only, config.redact(str(refusal))):
+                held.append(sending.fanout.id)
+        return held
 
     async def deliver(self, fanout: FanOut) -> bool:
         """Send this fan-out, and the earlier ones of its key. True if this call has sent its last record.
@@ -196,6 +215,20 @@ class Relay:
                     return False
                 if not taken:  # another process is sending it, or an earlier one of its key
                     await asyncio.sleep(0.02)
+
+
+def _key_of(sending: Sending) -> bytes | str:
+    """What keeps it in order with others: its key, or for want of one its id."""
+    key = messages.shared_key(sending.fanout)
+    return sending.fanout.id if key is None else key
+
+
+def _firsts_of_keys(sendings: list[Sending], refusal: RefusedError) -> list[_Hold]:
+    """Holds on the first fan-out of each key, for when the bus refuses the topic itself."""
+    firsts: dict[bytes | str, Sending] = {}
+    for sending in sendings:
+        firsts.setdefault(_key_of(sending), sending)
+    return [_Hold(sending, sending.sent + 1, refusal) for sending in firsts.values()]
 
 
 def _log_refusals(failures: list[Failure]) -> None:

@@ -49,8 +49,9 @@ class Round:
         self.count = self.size = 0
 
     @property
-    def sendings(self) -> list[Sending]:
-        return [portion.sending for portion in self._portions]
+    def stored(self) -> int:
+        """By how many records `settle` has moved its fan-outs on."""
+        return sum(portion.stored for portion in self._portions)
 
     @property
     def records(self) -> dict[int, Iterable[Outgoing]]:

@@ -230,9 +230,9 @@ def _failures(tx: Tx, config: Config, rows: list[Any]) -> list[Failure]:
     return [each for row in rows[:SHOWN] if (each := failure(tx, config, row))]
 
 
-def refused_fanout(tx: Tx, config: Config, fanout_id: str) -> list[Failure]:
-    """The report on this fan-out's refusal, or nothing if it has been freed."""
-    return _failures(tx, config, refusals.sends(tx, id=fanout_id))
+def refused_fanouts(tx: Tx, config: Config, ids: list[str]) -> list[Failure]:
+    """The reports on those of these fan-outs that are still refused."""
+    return [_refused_send(tx, config, each) for fanout_id in ids for each in refusals.sends(tx, id=fanout_id)]
 
 
 def refused_publications(tx: Tx, config: Config) -> tuple[int, list[Failure]]:

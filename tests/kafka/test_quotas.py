@@ -49,3 +49,15 @@ def test_a_long_fan_out_shows_progress_and_lets_other_runs_pass(guarded, adminis
     until(lambda: project.status(long).state == "done", 300)
     assert sorted(counters(administrator, guarded.prefix + "load")) == [1, *range(1, 150_001)]
     assert not any("unavailable" in worker.log.read_text() for worker in workers)
+
+
+@pytest.mark.slow
+def test_a_backlog_is_read_under_a_quota(guarded, administrator, caplog):
+    administrator.allow("group", guarded.prefix, "Read")
+    project = guarded.open(SPLIT, "split = nothing")
+    run = project.publish("load", tokens=[f"{number:01000}" for number in range(2500)])
+    administrator.set_quota(read=100_000)
+    began = time.monotonic()
+    assert project.work(drain=True, processes=1).ok and project.status(run).state == "done"
+    assert time.monotonic() - began > 10, "the quota has not held it back"
+    assert "unavailable" not in caplog.text

@@ -38,10 +38,10 @@ def limited(kafka, stranger, postgres_url, tmp_path, request):
         yield site
 
 
-@pytest.mark.parametrize("setting", [{"max_message_bytes": 32_768}, {"max_message_bytes": 500}])
-def test_records_that_fit_one_by_one_all_arrive(on_kafka, stranger, setting):
+@pytest.mark.parametrize("limit", [32_768, 500])
+def test_records_that_fit_one_by_one_all_arrive(on_kafka, stranger, limit):
     topic, values = on_kafka.prefix + "out", [f"{number:0100}" for number in range(1000)]
-    stranger.create(topic, **setting)
+    stranger.create(topic, max_message_bytes=limit)
     on_kafka.open("").publish(topic, lines(values), lines=True)
     assert stranger.values(topic) == [value.encode() for value in values]
 
@@ -59,7 +59,9 @@ def test_publishers_side_by_side_are_not_disturbed_by_a_refusal(limited, strange
     assert project.status().ok  # nothing of a lone event is kept
 
 
-@pytest.mark.parametrize("limited", ["sqlite", "postgres"], indirect=True)
+@pytest.mark.parametrize(
+    "limited", [pytest.param("sqlite", marks=pytest.mark.slow), "postgres"], indirect=True
+)
 def test_a_routed_event_that_is_too_large_holds_its_key_until_it_is_retried(limited, stranger):
     project = limited.open(FORWARD)
     events = [("a", "a1"), ("a", LARGE), ("b", "b1"), ("a", "a3"), ("b", "b2")]
@@ -175,13 +177,13 @@ def test_a_record_without_a_key_for_a_compacted_topic_holds_no_other(on_kafka, s
     project, out = on_kafka.open(FORWARD), on_kafka.prefix + "out"
     stranger.create(on_kafka.prefix + "in")
     stranger.create(out, cleanup_policy="compact")
-    stranger.send(
-        on_kafka.prefix + "in", {"key": b"a", "value": b"1"}, b"no key", {"key": b"b", "value": b"3"}
-    )
-    [failure] = drain(project).groups[0].failures
-    assert "it has no key, which a compacted topic needs" in failure.error
-    assert stranger.values(out) == [b"1", b"3"]
-    assert project.cancel(profile="forward") == 1
+    records = [{"key": b"k" if n % 3 else None, "value": b"%d" % n} for n in range(30)]
+    stranger.send(on_kafka.prefix + "in", *records)
+    [group] = drain(project).groups
+    assert group.failed == 10
+    assert all("it has no key, which a compacted topic needs" in each.error for each in group.failures)
+    assert stranger.values(out) == [b"%d" % n for n in range(30) if n % 3]
+    assert project.cancel(profile="forward") == 10
     assert project.status().ok
 
 
