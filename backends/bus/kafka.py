@@ -191,10 +191,10 @@ class KafkaBus(Bus):
         )
         async with reaching(self.what):
             consumer.assign([TopicPartition(topic, partition) for partition in positions])
-            await _started(consumer)
+            _, throttle = await _started(consumer)
             for partition, position in positions.items():
                 consumer.seek(TopicPartition(topic, partition), position)
-        return KafkaReader(self.what, consumer, topic, dict(positions), group)
+        return KafkaReader(self.what, consumer, throttle, topic, dict(positions), group)
 
     async def _places(self, topic: str) -> list[TopicPartition]:
         info = await self.describe(topic)

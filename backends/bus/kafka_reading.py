@@ -15,10 +15,13 @@ from tokenbus.backends.bus import kafka_refusals
 from tokenbus.backends.bus.interface import Fetched, OutOfRangeError, Reader, RefusedError
 from tokenbus.backends.bus.kafka_client import reaching
 from tokenbus.backends.bus.kafka_internals import network_of, set_fetch_wait, stop
+from tokenbus.backends.bus.kafka_quota import Throttle
+from tokenbus.contracts.errors import OutageError
 from tokenbus.contracts.messages import Record
 
 IDLE_FETCH_MS, _BUSY_FETCH_MS = 2000, 20
 _POLL_RECORDS = 20_000
+_STARVED_SECONDS = 30
 _OFFSET = attrgetter("offset")
 
 
@@ -39,10 +42,17 @@ async def commit_offsets(
 
 class KafkaReader(Reader):
     def __init__(
-        self, what: str, consumer: Any, topic: str, positions: dict[int, int], group: str | None
+        self,
+        what: str,
+        consumer: Any,
+        throttle: Throttle,
+        topic: str,
+        positions: dict[int, int],
+        group: str | None,
     ) -> None:
         self._topic, self._group = topic, group
         self._coordinator: int | None = None
+        self._throttle, self._last_served = throttle, asyncio.get_running_loop().time()
         self._what, self._consumer, self._positions = what, consumer, positions
         self._places = {partition: TopicPartition(topic, partition) for partition in positions}
 
@@ -66,7 +76,19 @@ class KafkaReader(Reader):
                     del records[: bisect_left(records, self._positions[place.partition], key=_OFFSET)]
                     self._positions[place.partition] = position
                     found[place.partition] = Fetched(records, position)
+        self._raise_if_starved(has_records=bool(found))
         return found
+
+    def _raise_if_starved(self, *, has_records: bool) -> None:
+        """Report a quota that lets nothing through. A fetch over the quota comes back empty, as if idle."""
+        now = asyncio.get_running_loop().time()
+        if has_records or self._throttle.until < now - 1:
+            self._last_served = now
+        elif now > self._last_served + _STARVED_SECONDS:
+            raise OutageError(
+                f'the topic "{self._topic}"',
+                f"Kafka's quota has let no record through for {_STARVED_SECONDS} s; raise consumer_byte_rate",
+            )
 
     async def _fetched(
         self, places: list[TopicPartition], timeout: float

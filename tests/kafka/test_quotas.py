@@ -52,6 +52,7 @@ def test_a_long_fan_out_shows_progress_and_lets_other_runs_pass(guarded, adminis
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(400)
 def test_a_backlog_is_read_under_a_quota(guarded, administrator, caplog):
     administrator.allow("group", guarded.prefix, "Read")
     project = guarded.open(SPLIT, "split = nothing")
@@ -61,3 +62,14 @@ def test_a_backlog_is_read_under_a_quota(guarded, administrator, caplog):
     assert project.work(drain=True, processes=1).ok and project.status(run).state == "done"
     assert time.monotonic() - began > 10, "the quota has not held it back"
     assert "unavailable" not in caplog.text
+
+
+@pytest.mark.slow
+def test_a_read_quota_that_lets_no_batch_through_is_named(guarded, administrator):
+    project = guarded.open(SPLIT, "split = nothing")
+    run = project.publish("load", tokens=[f"{number:01000}" for number in range(600)])
+    administrator.set_quota(read=30_000)
+    worker = guarded.start("work", "--processes", 1)
+    until(lambda: "raise consumer_byte_rate" in worker.log.read_text(), 90)
+    administrator.set_quota()
+    until(lambda: project.status(run).state == "done")
