@@ -9,6 +9,7 @@ from tests.servers import MariaDB, PostgreSQL
 from tests.site import until
 
 PROJECT = 'profiles.write = { handler = "steps:write", transaction = "target", retries = 0 }'
+SYNCHRONOUS = "?options=-c%20synchronous_commit%3Don"
 WRITE = INSERT + dedent("""
     def write(job):
         insert(job)
@@ -35,8 +36,10 @@ def own_mariadb():
     ("options", "statement"),
     [
         ("", "SELECT 1"),
-        ("?options=-c%20synchronous_commit%3Don", "SET synchronous_commit = off"),
-        ("?options=-c%20synchronous_commit%3Don", "SAVEPOINT own; SET LOCAL synchronous_commit = off"),
+        (SYNCHRONOUS, "SET synchronous_commit = off"),
+        pytest.param(
+            SYNCHRONOUS, "SAVEPOINT own; SET LOCAL synchronous_commit = off", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_rows_outlast_a_crash_of_postgresql(embedded, hasty_postgres, options, statement):
@@ -62,7 +65,7 @@ def test_rows_outlast_a_crash_of_postgresql(embedded, hasty_postgres, options, s
     assert rows() == list(range(1, 201))
 
 
-@pytest.mark.parametrize("setting", [0, 2])
+@pytest.mark.parametrize("setting", [2, pytest.param(0, marks=pytest.mark.slow)])
 def test_a_mariadb_that_may_lose_commits_is_refused(embedded, own_mariadb, setting):
     own_mariadb.execute(f"SET GLOBAL innodb_flush_log_at_trx_commit = {setting}")
     target = embedded.stores["connections.target"] = own_mariadb.create_database()
@@ -85,6 +88,7 @@ def test_a_mariadb_that_may_lose_commits_is_refused(embedded, own_mariadb, setti
     assert rows() == [1]
 
 
+@pytest.mark.slow
 def test_mariadb_is_refused_when_its_setting_changes_under_a_worker(embedded, own_mariadb):
     own_mariadb.execute("SET GLOBAL innodb_flush_log_at_trx_commit = 1")
     target = embedded.stores["connections.target"] = own_mariadb.create_database()

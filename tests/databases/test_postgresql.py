@@ -87,7 +87,7 @@ def test_job_db_works_behind_a_pooler_in_transaction_mode(embedded, postgres_url
     assert sorted(rows()) == sorted([*range(1, 51)] * 12)
 
 
-@pytest.mark.parametrize("round_robin", [0, 1])
+@pytest.mark.parametrize("round_robin", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_ledger_behind_a_pooler_in_transaction_mode_is_refused(embedded, postgres_url, round_robin):
     pooler = embedded.enter_context(PgBouncer(postgres_url, server_round_robin=round_robin))
     with psycopg.connect(pooler.url) as one, psycopg.connect(pooler.url) as other:
