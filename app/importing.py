@@ -123,13 +123,18 @@ def _remove(project: Project, home: Path) -> None:
 
 
 def _interrupted(home: Path, status: RunStatus, last_write: float) -> float:
-    """When the run was interrupted. A later call that loaded no more ranges does not count."""
+    """When the run was interrupted. A later call counts only if it read documents and finished a range.
+
+    The time is kept as that of an empty file, which is named after how far the run had come.
+    """
     loads = _loads(status)
-    note = home / f"interrupted-after-{loads.done if loads else 0}-ranges"
-    if not note.exists():
-        note.touch()
-        os.utime(note, (last_write, last_write))
-    return note.stat().st_mtime
+    ranges, documents = loads.done if loads else 0, status.documents
+    notes = [*home.glob(f"interrupted-{ranges}-*"), *home.glob(f"interrupted-*-{documents}")]
+    when = max((note.stat().st_mtime for note in notes), default=last_write)
+    note = home / f"interrupted-{ranges}-{documents}"
+    note.touch()
+    os.utime(note, (when, when))
+    return when
 
 
 def _drop_stale_progress(config: Config, home: Path) -> None:

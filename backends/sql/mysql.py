@@ -18,13 +18,8 @@ _DISK_FULL = {1021, 1114}
 # The codes of what ends by itself. A refused login or a missing database does not.
 _UNAVAILABLE = {
     *_DISK_FULL,
-    *(
-        1040,
-        1041,
-        1135,
-        1203,
-        1226,
-    ),  # no connection, memory or thread to spare, or an account's quota is spent
+    *(1040, 1041, 1135),  # no connection, memory or thread to spare
+    *(1203, 1226),  # an account's quota is spent
     *(1047, 1053, 3032),  # a cluster node that is not ready, a shutdown, offline mode
     *(1290, 1836),  # read-only, as during a failover
     *(1158, 1159, 1160, 1161, 2002, 2003, 2006, 2013),  # the network
