@@ -28,19 +28,20 @@ class DriverSocket:
     """A socket that its driver may close at any time, after which its descriptor may pass to another."""
 
     def __init__(self, fileno: int) -> None:
-        self.fileno, self._inode = fileno, os.fstat(fileno).st_ino
+        self.fileno, self._file = fileno, os.fstat(fileno)
+
+    def _check(self, descriptor: int) -> int:
+        if not os.path.samestat(os.fstat(descriptor), self._file):
+            raise OSError("the socket is closed")
+        return descriptor
 
     def _duplicate(self) -> socket.socket:
-        descriptor = os.dup(self.fileno)
-        try:
-            if os.fstat(descriptor).st_ino != self._inode:
-                raise OSError("the socket is closed")
-            # With this flag Python leaves the socket's mode alone, whatever `setdefaulttimeout` says.
-            kind = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
-            return socket.socket(type=kind, fileno=descriptor)
-        except OSError:
-            os.close(descriptor)
-            raise
+        # Closing any descriptor of a file drops this process's locks on it, which corrupts a SQLite file.
+        # So should the number pass to another file between the two checks, its duplicate stays open.
+        descriptor = self._check(os.dup(self._check(self.fileno)))
+        # With this flag Python leaves the socket's mode alone, whatever `setdefaulttimeout` says.
+        kind = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
+        return socket.socket(type=kind, fileno=descriptor)
 
     def traffic(self) -> Traffic | None:
         """Count its bytes. Only Linux does that, and only for TCP."""
