@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tokenbus.consumers.job import Job
-    from tokenbus.consumers.supervisor import Observer
+    from tokenbus.consumers.worker.supervisor import Observer
     from tokenbus.contracts.config import Config, Kafka
     from tokenbus.contracts.errors import DataError, OutageError, TokenbusError, UsageError
     from tokenbus.contracts.mongo import MongoImport
@@ -32,7 +32,7 @@ __all__ = [
 # Each is imported when it is first asked for, so that `tokenbus --help` pays for none.
 _HOMES = {
     "consumers.job": "Job",
-    "consumers.supervisor": "Observer",
+    "consumers.worker.supervisor": "Observer",
     "contracts.config": "Config Kafka",
     "contracts.errors": "DataError OutageError TokenbusError UsageError",
     "contracts.mongo": "MongoImport",

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.messages import CALL_TYPE, EVENT_TYPE, Call
-from tokenbus.contracts.profile import RangesRoute, Step
+from tokenbus.contracts.profile import FinalizedRoute, Step
 
 
 def document(config: Config) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def _sends(config: Config, step: Step) -> Iterator[tuple[str, str]]:
         calls = f'one call per token of "{route.parameters}"' if route.parameters else "one call"
         topic = config.steps[route.target].topic if route.target else str(route.topic)
         yield topic, f'The route "{route.name}" makes {calls} ({route.msgtype}).'
-        for last in (route.on_complete, route.closer if isinstance(route, RangesRoute) else None):
+        for last in (route.on_complete, route.finalizer if isinstance(route, FinalizedRoute) else None):
             if last:
                 yield config.steps[last].topic, f'One call when the route "{route.name}" is complete.'
     if step.alert:

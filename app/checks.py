@@ -6,20 +6,20 @@ from collections.abc import Awaitable, Callable
 
 from tokenbus import operations
 from tokenbus.backends.bus import Access
-from tokenbus.backends.ledger import history
 from tokenbus.backends.stores import Stores
-from tokenbus.consumers.supervisor import Staff, Worker
+from tokenbus.consumers.worker.pool import Runners
+from tokenbus.consumers.worker.supervisor import Worker
 from tokenbus.contracts.errors import TokenbusError, UsageError
 
 
-async def check(stores: Stores, staff: Callable[..., Staff], *, offline: bool) -> list[str]:
+async def check(stores: Stores, runners: Callable[..., Runners], *, offline: bool) -> list[str]:
     config = stores.config
     steps = list(config.steps.values())
     imports = {name: profile for name, profile in config.profiles.items() if profile.mongo_import}
 
     async def handlers() -> list[str]:
         if steps:
-            async with Worker(stores, steps, 1, None, staff).prepared(patient=True, eager=False):
+            async with Worker(stores, steps, 1, None, runners).prepared(patient=True, eager=False):
                 pass
         return [f"the project file and its {len(config.profiles)} profiles: ok"]
 
@@ -76,7 +76,7 @@ async def _permissions(stores: Stores) -> list[str]:
         for topic in (step.topic, *(route.topic for route in step.routes if route.topic)):
             wanted[topic].add("Write")
     wanted[f"{config.prefix}_ledger"] = {"Create", "Read", "Write"}
-    own = await stores.ledger.reading(history.own_topics)
+    own = await stores.ledger.own_topics.aio()
     errors: list[str] = []
     warnings: list[str] = []
     for topic, accesses in wanted.items():

@@ -17,7 +17,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from pydantic import ValidationError
 
 from tokenbus.consumers.mongo_import import default_processes, records
-from tokenbus.consumers.supervisor import Observer
+from tokenbus.consumers.worker.supervisor import Observer
 from tokenbus.contracts import variables
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import DataError, TokenbusError, UsageError

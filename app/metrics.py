@@ -11,8 +11,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tokenbus.backends.ledger import activity
-from tokenbus.consumers.supervisor import Observer, Worker
+from tokenbus.consumers.worker.supervisor import Observer, Worker
 from tokenbus.contracts.errors import TokenbusError, UsageError, require
 from tokenbus.listening import listen, url_of
 
@@ -108,9 +107,8 @@ class _Monitor(Observer):
             yield gauge
 
     async def _backlog(self, worker: Worker) -> Mapping[str, Mapping[str, int]]:
-        topics = list({topic for step in worker.steps for topic in step.topics})
-        bounds = dict(zip(topics, await asyncio.gather(*map(self._stores.bus.bounds, topics)), strict=True))
-        return await self._stores.ledger.reading(activity.backlog, worker.steps, bounds)
+        bounds = await self._stores.visible_bounds({topic for step in worker.steps for topic in step.topics})
+        return await self._stores.ledger.backlog.aio(worker.steps, bounds)
 
 
 def _within_time(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T | None:

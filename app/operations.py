@@ -4,9 +4,9 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from tokenbus.backends.bus import Bounds
-from tokenbus.backends.ledger import Tx, control, reports
+from tokenbus.backends.ledger import Ledger, Selection
 from tokenbus.backends.stores import Stores
-from tokenbus.consumers import chores
+from tokenbus.consumers.worker import recovery
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import OutageError, UsageError
 from tokenbus.contracts.messages import key_bytes
@@ -14,7 +14,7 @@ from tokenbus.contracts.status import GroupStatus, RunStatus, Status
 
 
 async def run_status(stores: Stores, run: str) -> RunStatus:
-    found = await stores.ledger.reading(reports.run_status, stores.config, run) if run.isprintable() else None
+    found = await stores.ledger.run_status.aio(stores.config, run) if run.isprintable() else None
     if not found:
         raise UsageError(f'there is no run "{run}"; tokenbus status lists the recent ones')
     return found
@@ -23,7 +23,7 @@ async def run_status(stores: Stores, run: str) -> RunStatus:
 async def status(stores: Stores, only: Collection[str] | None = None) -> Status:
     """With the bus away it still tells what the ledger knows."""
     config, outage = stores.config, None
-    known = await stores.ledger.reading(reports.groups, config)
+    known = await stores.ledger.groups.aio(config)
     groups = {group: topics for group, topics in known.items() if only is None or group in only}
     topics = list({topic for each in groups.values() for topic in each})
     bounds: dict[str, dict[int, Bounds]] = {}
@@ -32,10 +32,10 @@ async def status(stores: Stores, only: Collection[str] | None = None) -> Status:
     except OutageError as error:
         outage = config.redact(str(error))
 
-    def read(tx: Tx) -> Status:
-        found = [reports.group_status(tx, config, group, each, bounds) for group, each in groups.items()]
+    def read(ledger: Ledger) -> Status:
+        found = [ledger.group_status(config, group, each, bounds) for group, each in groups.items()]
         found = [group for group in found if group.in_project or group.lag or group.failed or group.workers]
-        runs = [reports.run_status(tx, config, run) for run in reports.recent_runs(tx)]
+        runs = [ledger.run_status(config, run) for run in ledger.recent_runs()]
         warnings = [_stranded(group) for group in found if not group.in_project and not group.workers]
         warnings += [
             f'the profile "{step.name}" no longer subscribes to "{topic}", but keeps its place there; '
@@ -44,7 +44,7 @@ async def status(stores: Stores, only: Collection[str] | None = None) -> Status:
             for topic in groups.get(step.topic, ())
             if topic not in step.topics
         ]
-        failed, failures = reports.refused_publications(tx, config)
+        failed, failures = ledger.refused_publications(config)
         return Status(
             runs=list(filter(None, runs)),
             groups=found,
@@ -54,7 +54,7 @@ async def status(stores: Stores, only: Collection[str] | None = None) -> Status:
             outage=outage,
         )
 
-    return await stores.ledger.reading(read)
+    return await stores.ledger.in_snapshot(read)
 
 
 def _stranded(group: GroupStatus) -> str:
@@ -71,16 +71,16 @@ class Choice(NamedTuple):
     job: str | None = None
 
 
-def _groups(tx: Tx, config: Config, profile: str) -> list[str]:
+def _groups(ledger: Ledger, config: Config, profile: str) -> list[str]:
     """Also of a profile that has left the project file."""
     if profile not in config.steps:
-        names = {group: reports.profile_of(tx, config, group) for group in reports.groups(tx, config)}
+        names = {group: ledger.profile_of(config, group) for group in ledger.groups(config)}
         if found := [group for group, name in names.items() if profile in (name, name.partition(".")[0])]:
             return found
     return [step.topic for step in config.steps_of([profile])]
 
 
-async def _select(stores: Stores, choice: Choice) -> control.Selection:
+async def _select(stores: Stores, choice: Choice) -> Selection:
     run, profile, key, job = choice
     if not (run or profile or job):
         raise UsageError("name a run, or a profile with --profile" + " beside the key" * (key is not None))
@@ -88,18 +88,18 @@ async def _select(stores: Stores, choice: Choice) -> control.Selection:
         raise UsageError(f'there is no job "{job}"')
     if run:
         await run_status(stores, run)
-    groups = await stores.ledger.reading(_groups, stores.config, profile) if profile else []
-    return control.Selection(run, tuple(groups), None if key is None else key_bytes(key), job)
+    groups = await stores.ledger.in_snapshot(_groups, stores.config, profile) if profile else []
+    return Selection(run, tuple(groups), None if key is None else key_bytes(key), job)
 
 
 async def retry(stores: Stores, choice: Choice) -> int:
     single = [step.topic for step in stores.config.steps.values() if step.single_instance]
-    return await stores.ledger.writing(control.retry, await _select(stores, choice), single)
+    return await stores.ledger.retry.aio(await _select(stores, choice), single)
 
 
 async def skip(stores: Stores, choice: Choice) -> int:
-    count = await stores.ledger.writing(control.skip, await _select(stores, choice))
-    await chores.tidy(stores)
+    count = await stores.ledger.skip.aio(await _select(stores, choice))
+    await recovery.clean_up(stores)
     return count
 
 
@@ -108,10 +108,10 @@ async def cancel(stores: Stores, choice: Choice) -> int:
         raise UsageError("cancel takes a run or a profile, not both")
     selection = await _select(stores, choice)
     if selection.run:
-        count = await stores.ledger.writing(control.cancel_run, selection.run)
+        count = await stores.ledger.cancel_run.aio(selection.run)
     else:
         count = await _cancel_groups(stores, selection)
-    await chores.tidy(stores)
+    await recovery.clean_up(stores)
     return count
 
 
@@ -121,24 +121,24 @@ async def unsubscribe(stores: Stores, choice: Choice, topic: str) -> int:
     step = stores.config.step(choice.profile)
     if topic in step.topics:
         raise UsageError(f'the profile "{step.name}" reads "{topic}"; take it out of the project file first')
-    await stores.ledger.writing(control.forget_topic, [step.topic], topic)
-    await chores.tidy(stores)
+    await stores.ledger.unsubscribe.aio([step.topic], topic)
+    await recovery.clean_up(stores)
     return 0
 
 
-async def _cancel_groups(stores: Stores, selection: control.Selection) -> int:
+async def _cancel_groups(stores: Stores, selection: Selection) -> int:
     config = stores.config
     await stores.connect()
-    topics = await stores.ledger.reading(reports.groups, config)
+    topics = await stores.ledger.groups.aio(config)
     ends = {
         (group, topic): {part: bounds.end for part, bounds in partitions.items()}
         for group in selection.groups
         for topic, partitions in (await stores.visible_bounds(topics[group])).items()
-        if not group.endswith("._finish")  # an import's closing jobs still run, since they clean up
+        if not (group in config.by_topic and config.by_topic[group].is_finalizer)  # those still clean up
     }
-    count = await stores.ledger.writing(control.cancel_groups, selection, ends)
+    count = await stores.ledger.cancel_groups.aio(selection, ends)
     if selection.key is None and (
         gone := [group for group in selection.groups if group not in config.by_topic]
     ):
-        await stores.ledger.writing(control.forget_groups, gone)
+        await stores.ledger.forget_groups.aio(gone)
     return count

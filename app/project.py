@@ -11,8 +11,8 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from tokenbus import checks, operations, scaffold
 from tokenbus.backends.stores import Stores
-from tokenbus.consumers.crew import Crew
-from tokenbus.consumers.supervisor import Observer, Staff, Worker
+from tokenbus.consumers.worker.pool import RunnerPool, Runners
+from tokenbus.consumers.worker.supervisor import Observer, Worker
 from tokenbus.contracts import limits, project_file
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import UsageError
@@ -55,7 +55,7 @@ class Project:
     It connects at first use. Threads may share it, and a forked process gets connections of its own.
     """
 
-    _staff: Callable[..., Staff] = Crew
+    _runners: Callable[..., Runners] = RunnerPool
     _stand_ins: ClassVar[dict[Path, "Project"]] = {}
     """The sandboxes that are running jobs, by folder. Each serves every Project of its folder meanwhile."""
 
@@ -136,7 +136,7 @@ class Project:
     def _worker(
         self, steps: Sequence[Step], processes: int | None, observer: Observer | None
     ) -> Iterator[Worker]:
-        worker = Worker(self.stores, steps, processes, observer, self._staff)
+        worker = Worker(self.stores, steps, processes, observer, self._runners)
         self._workers.add(worker)
         try:
             yield worker
@@ -160,7 +160,7 @@ class Project:
         steps = [step for step in self.config.steps.values() if step.name in reached]
         what = Publication(name, data, id=id, vars=vars or {}, stored=True)
         with self._worker(steps, processes, observer) as worker:
-            async with worker.prepared(patient=False, eager=any(step.mongo_import for step in steps)):
+            async with worker.prepared(patient=False, eager=any(step.is_built_in for step in steps)):
                 run = await self._session.publisher.publish(what, deliver=False)
                 worker.observer.published(run)
                 await worker.work(lambda: worker.has_stopped(run))
@@ -260,7 +260,7 @@ class Project:
     @Command
     async def check(self, *, offline: bool = False) -> list[str]:
         """Load the handlers and reach each server. Gives what it found, or raises all that is wrong."""
-        return await checks.check(self.stores, self._staff, offline=offline)
+        return await checks.check(self.stores, self._runners, offline=offline)
 
     def ui(self, host: str = "127.0.0.1", port: int = 8765) -> None:
         """Print the web page's link, and serve it until Ctrl-C."""

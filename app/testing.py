@@ -5,16 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from time import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection
 
-from tokenbus.backends.ledger.slices import Place
+from tokenbus.backends.ledger import Partition
 from tokenbus.backends.stores import Stores
-from tokenbus.consumers.context import Attempt, Context
-from tokenbus.consumers.inline import InlineCrew
+from tokenbus.consumers.context import Context, ProcessCache
 from tokenbus.consumers.job import Job
-from tokenbus.consumers.supervisor import Observer, Worker
+from tokenbus.consumers.runner.attempt import Attempt
+from tokenbus.consumers.runner.shared_state import SharedState, initial_bytes
+from tokenbus.consumers.worker.inline import InlineRunner
+from tokenbus.consumers.worker.supervisor import Observer, Worker
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import UsageError
 from tokenbus.contracts.messages import Message, key_bytes
@@ -22,10 +24,14 @@ from tokenbus.contracts.profile import Profile, Step
 from tokenbus.producers.publish import Data, header_list, opened
 from tokenbus.project import Project, Source, load
 
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncConnection
+
 
 class _MadeJob(Job, dict=True, weakref=True, gc=True):  # so that a test can patch it
     given_token: Any = None
     given_db: Connection | None = None
+    given_async_db: Any = None
 
     @property
     def token(self) -> Any:
@@ -37,6 +43,13 @@ class _MadeJob(Job, dict=True, weakref=True, gc=True):  # so that a test can pat
             raise UsageError("this job has no database; pass make_job(db=CONNECTION)")
         return self.given_db
 
+    @property
+    def async_db(self) -> "AsyncConnection":
+        if self.given_async_db is None:
+            raise UsageError("this job has no async database; pass make_job(async_db=CONNECTION)")
+        connection: AsyncConnection = self.given_async_db
+        return connection
+
 
 def make_job(
     data: Data = None,
@@ -47,6 +60,8 @@ def make_job(
     key: str | bytes | None = None,
     headers: Mapping[str, str | bytes] | None = None,
     db: Connection | None = None,
+    async_db: "AsyncConnection | None" = None,
+    state: Any = None,
     encoding: str = "utf-8",
     unpack: bool = False,
     attempt: int = 1,
@@ -54,12 +69,17 @@ def make_job(
     """A job that needs no project. `data` is what `publish` takes, and `db` a SQLAlchemy connection."""
     profile = Profile(handler="test:test", encoding=encoding, unpack=unpack)
     config = Config(profiles={"test": profile}).at(Path.cwd(), home=Path(tempfile.gettempdir()))
-    context = Context(Stores(config), config.step("test"), Place("test", "test", 0), None, {})
-    context.attempt = attempt
+    stores, step = Stores(config), config.step("test")
+    context = Context(stores, step, Partition("test", "test", 0), ProcessCache(stores), [])
+    context.state = state
     with opened(data, encoding) as payload:
-        message = Message(counter - 1, int(time() * 1000), None, payload.read(), counter=counter)
+        message = Message(
+            counter - 1, int(time() * 1000), None, payload.read(), counter=counter, attempts=attempt - 1
+        )
     message.key, message.headers = None if key is None else key_bytes(key), header_list(headers or {})
-    job = _MadeJob(message, context, Attempt(), given_token=token, given_db=db)
+    memory = bytearray(initial_bytes([step]))
+    made = Attempt(context, [message], SharedState(memory, len(memory)), 0, 0)
+    job = _MadeJob(message, made, given_token=token, given_db=db, given_async_db=async_db)
     job.vars.update(vars or {})
     return job
 
@@ -80,7 +100,7 @@ class Sandbox(Project):
     a test cannot reach a real server by accident. Retries do not wait; `timeout` and `memory_limit` are off.
     """
 
-    _staff = InlineCrew
+    _runners = InlineRunner
 
     def __init__(
         self, source: Source = "tokenbus.toml", connections: Mapping[str, str] | None = None
@@ -100,7 +120,8 @@ class Sandbox(Project):
             alert=config.alert,
             connections=config.connections | given,
             profiles={
-                name: each.model_copy(update={"retry_delay": 0}) for name, each in config.profiles.items()
+                name: each.model_copy(update={"retry_delay": 0, "timeout": None})
+                for name, each in config.profiles.items()
             },
         )
         super().__init__(sandboxed.at(config.root, home=home))
@@ -109,9 +130,7 @@ class Sandbox(Project):
     def _worker(
         self, steps: Sequence[Step], processes: int | None, observer: Observer | None
     ) -> Iterator[Worker]:
-        used = {step.transaction for step in steps} | {
-            s.mongo_import.connection for s in steps if s.mongo_import
-        }
+        used = {connection for step in steps for connection in step.connections}
         if real := self._real & used:
             name = min(real)
             raise UsageError(

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from tokenbus.backends import sql
 from tokenbus.backends.bus import Bounds, Bus, RefusedError, TopicInfo, open_bus
-from tokenbus.backends.ledger import Ledger, files, history, location
+from tokenbus.backends.ledger import Ledger
 from tokenbus.backends.payloads import PayloadStore, new_name, open_store
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import OutageError, UsageError
@@ -36,11 +36,9 @@ class Stores:
         if self._connected:
             return
         topic = f"{self.config.prefix}_ledger"
-        info, known = await asyncio.gather(
-            self.bus.describe(topic), self.ledger.reading(history.bus_identity)
-        )
-        if await self.ledger.reading(location.has_changed, self.config):
-            await self.ledger.writing(location.adopt, self.config)
+        info, known = await asyncio.gather(self.bus.describe(topic), self.ledger.bus_identity.aio())
+        if await self.ledger.has_moved.aio(self.config):
+            await self.ledger.adopt_location.aio(self.config)
         if not info or info.identity != known:
             await self._claim_namespace(topic)
         self._connected = True
@@ -63,7 +61,7 @@ class Stores:
                 else f"the embedded bus ({self.config.bus_url}) belongs to another ledger; "
                 "set ledger to that one, or delete the bus's file to start afresh"
             )
-        await self.ledger.writing(history.remember_bus, (await self._described(topic)).identity)
+        await self.ledger.remember_bus.aio((await self._described(topic)).identity)
 
     async def _described(self, topic: str) -> TopicInfo:
         if info := await self.bus.describe(topic):
@@ -78,7 +76,7 @@ class Stores:
         created = await self.bus.create(topic)
         info = await self._described(topic)
         if created:
-            await self.ledger.writing(history.remember_topic, topic, info.identity)
+            await self.ledger.remember_topic.aio(topic, info.identity)
         return info
 
     async def visible_bounds(self, topics: Iterable[str]) -> dict[str, dict[int, Bounds]]:
@@ -96,18 +94,17 @@ class Stores:
     def new_file(self, kind: str, holder: str) -> Iterator[tuple[str, BinaryIO]]:
         """Store a file that stays at least until the holder lets go of it."""
         name = new_name(kind)
-        with self.ledger.write() as tx:
-            files.register(tx, name, holder)
+        self.ledger.register_file(name, holder)
         with self.payloads.create(name) as sink:
             yield name, sink
 
     async def sweep(self) -> None:
         """Delete the stored files that nothing needs any more."""
-        while await self.ledger.reading(files.unneeded):
-            if names := await self.ledger.writing(files.doom):
+        while await self.ledger.unneeded_files.aio():
+            if names := await self.ledger.begin_deleting_files.aio():
                 for name in names:
                     await asyncio.to_thread(self.payloads.delete, name)
-                await self.ledger.writing(files.forget, names)
+                await self.ledger.forget_files.aio(names)
 
     async def close(self) -> None:
         if "bus" in self.__dict__:

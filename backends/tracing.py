@@ -6,8 +6,8 @@ imports it or comes between a job and its handler.
 
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tokenbus.contracts.config import Config
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from opentelemetry.context import Context
     from opentelemetry.trace import Span, Tracer
 
-Handler = Callable[[Any], Any]
 _LINKS = 128
 
 
@@ -85,14 +84,14 @@ def publish_span(config: Config, topic: str) -> Iterator[str | None]:
         yield _current()
 
 
-def job_span(config: Config, step: Step, handler: Handler) -> Handler:
-    """The handler, wrapped in a span for each job or batch when an SDK is set up."""
+def job_hook(config: Config, step: Step) -> Callable[[Sequence[Any]], AbstractContextManager[None]] | None:
+    """Give a hook that makes a span for each job or batch, if an SDK is set up."""
     if not (tracer := _tracer()):
-        return handler
+        return None
     from opentelemetry.trace import Link, SpanKind, get_current_span
 
-    def traced(given: Any) -> None:
-        jobs = list(given) if step.batch else [given]
+    @contextmanager
+    def traced(jobs: Sequence[Any]) -> Iterator[None]:
         first = jobs[0]
         attributes = _attributes("process", first.topic) | {"messaging.consumer.group.name": step.topic}
         if step.batch:
@@ -115,6 +114,6 @@ def job_span(config: Config, step: Step, handler: Handler) -> Handler:
             own = _current()
             for job in jobs if step.routes else ():
                 job.step.origin.traceparent = own
-            handler(given)
+            yield
 
     return traced

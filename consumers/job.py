@@ -6,15 +6,18 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TextIO, TypeVar
 from msgspec import Struct
 from pydantic import BaseModel
 
-from tokenbus.consumers.context import Attempt, Context, StepView
-from tokenbus.consumers.job_connection import ENDED
+from tokenbus.consumers.context import StepView
 from tokenbus.consumers.payload import Payload
+from tokenbus.consumers.runner.attempt import Attempt
 from tokenbus.contracts.errors import UsageError
 from tokenbus.contracts.messages import Headers, Message
 from tokenbus.producers.recode import text_reader
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
+    from sqlalchemy.ext.asyncio import AsyncConnection
+
+    from tokenbus.consumers.runner.transaction import Transaction
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -28,7 +31,6 @@ class Job(Struct, eq=False, gc=False):
 
     # A batch makes hundreds of thousands of these a second, so all else is worked out when asked for.
     _message: Message
-    _context: Context
     _attempt: Attempt
     _vars: dict[str, Any] | None = None
 
@@ -38,33 +40,35 @@ class Job(Struct, eq=False, gc=False):
     @property
     def id(self) -> str:
         """The same on every attempt."""
-        return self._context.place.job_id(self._message)
+        return self._attempt.context.partition.job_id(self._message)
 
     @property
     def message_id(self) -> str:
         """The same on every attempt and in every replay."""
-        return self._message.identify(self._context.place.topic, self._context.place.part)
+        return self._message.identify(
+            self._attempt.context.partition.topic, self._attempt.context.partition.number
+        )
 
     @property
     def run(self) -> str:
-        return self._context.place.run_id(self._message)
+        return self._attempt.context.partition.run_id(self._message)
 
     @property
     def profile(self) -> str:
-        return self._context.step.name
+        return self._attempt.context.step.name
 
     @property
     def topic(self) -> str:
-        return self._context.place.topic
+        return self._attempt.context.partition.topic
 
     @property
     def attempt(self) -> int:
         """From 1. It also counts starts that a crash or an outage cut short."""
-        return self._context.attempt
+        return self._message.attempts + 1
 
     @property
     def replayed(self) -> bool:
-        return bool(self._context.place.replay)
+        return bool(self._attempt.context.partition.replay)
 
     @property
     def token(self) -> Any:
@@ -102,20 +106,20 @@ class Job(Struct, eq=False, gc=False):
     def vars(self) -> dict[str, Any]:
         """The job's variables. Its routes hand them on as `MSG_CALL_<name>`."""
         if self._vars is None:
-            self._vars = self._context.variables(self._message)
+            self._vars = self._attempt.context.variables(self._message)
         return self._vars
 
     def open(self) -> BinaryIO:
         """The payload as a seekable stream, empty if there is none; of a chunk, the header and its bytes."""
-        return Payload(self._message, self._context).open()
+        return Payload(self._message, self._attempt.context).open()
 
     def open_text(self) -> TextIO:
         """The payload in the profile's encoding, without a BOM and with its line ends as they are."""
-        return text_reader(self.open(), self._context.step.encoding)
+        return text_reader(self.open(), self._attempt.context.step.encoding)
 
     def read(self) -> bytes:
         message = self._message
-        if not message.kind and self._context.plain:
+        if not message.kind and self._attempt.context.is_plain:
             return message.value or b""
         with self.open() as stream:
             return stream.read()
@@ -123,27 +127,36 @@ class Job(Struct, eq=False, gc=False):
     def parse(self, model: type[Model]) -> Model:
         """The payload as JSON, validated by a pydantic model."""
         return model.model_validate_json(
-            self.read().decode(self._context.step.encoding).removeprefix("\ufeff")
+            self.read().decode(self._attempt.context.step.encoding).removeprefix("\ufeff")
         )
 
     def output(self) -> TextIO:
         """Open a new sheet for the routes with `content = "output"`."""
-        self._refuse_if_ended()
-        return self._context.new_sheet(self._message)
+        self._attempt.refuse_if_ended()
+        return self.step.new_sheet()
 
     @property
     def db(self) -> "Connection":
         """A connection to the profile's `transaction` database. What it writes takes effect exactly once."""
-        if not self._context.transaction:
-            raise UsageError(f'job.db needs transaction = "CONNECTION" in the profile "{self.profile}"')
-        self._refuse_if_ended()
-        return self._context.transaction.begin()
+        return self._transaction("job.db").connection()
 
-    def _refuse_if_ended(self) -> None:
-        if self._attempt.ended:
-            raise UsageError(ENDED)
+    @property
+    def async_db(self) -> "AsyncConnection":
+        """The same transaction for an async handler, which lets other jobs run while it waits."""
+        return self._transaction("job.async_db").async_connection()
+
+    def _transaction(self, name: str) -> "Transaction":
+        if not self._attempt.transaction:
+            raise UsageError(f'{name} needs transaction = "CONNECTION" in the profile "{self.profile}"')
+        self._attempt.refuse_if_ended()
+        return self._attempt.transaction
+
+    @property
+    def state(self) -> Any:
+        """What the profile's `lifespan` has yielded in this process; None if it has none."""
+        return self._attempt.context.state
 
     @property
     def step(self) -> StepView:
         """The engine's side of the job, for Tokenbus's own handlers. It may change in any release."""
-        return self._context.view(self._message)
+        return self._attempt.view(self._message)

@@ -54,9 +54,9 @@ class Payload:
 
     def _unpacked(self, packed: BinaryIO) -> BinaryIO:
         """The calls of a fan-out share a payload, so a runner keeps the last one that it unpacked."""
-        context, cache = self._context, self._context.unpacked
-        name = self._message.payload or context.place.job_id(self._message)
-        with packed:
+        context, cache = self._context, self._context.cache.unpacked
+        name = self._message.payload or context.partition.job_id(self._message)
+        with packed, context.cache.unpacking:
             if name not in cache:
                 cache.clear()
                 plain = scratch(context.stores.config)
@@ -64,7 +64,7 @@ class Payload:
                     shutil.copyfileobj(unpacked(packed, context.step.unpack_limit), plain, 1024 * 1024)
                     plain.flush()
                 cache[name] = plain
-        return io.BufferedReader(_Shared(cache[name]), 256 * 1024)
+            return io.BufferedReader(_Shared(cache[name]), 256 * 1024)
 
 
 class _Shared(io.RawIOBase):

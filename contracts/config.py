@@ -12,8 +12,8 @@ from urllib.parse import quote, unquote
 from pydantic import Field, PrivateAttr, model_validator
 
 from tokenbus.contracts.errors import UsageError
-from tokenbus.contracts.profile import TOPIC, Name, Profile, RangesRoute, Settings, Step
-from tokenbus.contracts.text import suggestion
+from tokenbus.contracts.profile import TOPIC, FinalizedRoute, Name, Profile, Settings, Step
+from tokenbus.contracts.text import printable, shorten, suggestion
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _URL_PASSWORD = re.compile(r"://[^:/@\s]*:(.+)@")
@@ -167,22 +167,33 @@ class Config(Settings):
             )
 
         if not (settings := profile.mongo_import):
-            yield step()
+            yield step(connections=[profile.transaction] if profile.transaction else [])
             return
-        ranges = RangesRoute.model_construct(
+        ranges = FinalizedRoute.model_construct(
             name="ranges",
             target=f"{name}.load",
-            closer=f"{name}.finish",
+            finalizer=f"{name}.finish",
             parameters="ranges",
             lanes=settings.lanes or 1,
             msgtype="persistent" if settings.lanes else "asynchronous",
         )
-        inner = {"transaction": settings.target, "subscribe": [], "single_instance": False, "backup_days": 0}
-        yield step(handler=f"{_IMPORT_STEPS}:plan", transaction=settings.target, routes=[ranges])
+        refusal = f'a replay of the import "{name}" could double or drop rows'
+        common = {
+            "transaction": settings.target,
+            "connections": [settings.target, settings.connection],
+            "is_built_in": True,
+            "replay_refusal": None if settings.mode == "upsert" else refusal,
+        }
+        inner = common | {"is_internal": True, "replay_refusal": refusal}
+        inner |= {"subscribe": [], "single_instance": False, "backup_days": 0}
+        yield step(handler=f"{_IMPORT_STEPS}:plan", routes=[ranges], **common)
         # A failed load fails its plan, which has the retries and the alert.
-        load = {**inner, "routes": [], "retries": 0, "alert": None}
+        load = inner | {"routes": [], "retries": 0, "alert": None}
         yield step(name=ranges.target, topic=f"{topic}._load", handler=f"{_IMPORT_STEPS}:load", **load)
-        yield step(name=ranges.closer, topic=f"{topic}._finish", handler=f"{_IMPORT_STEPS}:finish", **inner)
+        finish = inner | {"is_finalizer": True}
+        yield step(
+            name=ranges.finalizer, topic=f"{topic}._finish", handler=f"{_IMPORT_STEPS}:finish", **finish
+        )
 
     def step(self, name: str) -> Step:
         if name not in self.steps:
@@ -209,7 +220,7 @@ class Config(Settings):
                 found.add(name)
                 step = self.steps[name]
                 nexts = [step.alert, *(n for r in step.routes for n in (r.target, r.on_complete))]
-                nexts += [route.closer for route in step.routes if isinstance(route, RangesRoute)]
+                nexts += [route.finalizer for route in step.routes if isinstance(route, FinalizedRoute)]
                 waiting += filter(None, nexts)
         return found
 
@@ -232,6 +243,11 @@ class Config(Settings):
                 re.escape(form) if len(form) > 3 else rf"(?<!\w){re.escape(form)}(?!\w)", "***", text
             )
         return text
+
+    def safe_text(self, text: str, limit: int) -> str:
+        """Make text fit to store and to show: without passwords or control characters, and within a limit."""
+        # Twice, so that the first cut saves work and the second cannot show half a password.
+        return shorten(printable(self.redact(shorten(text, 4 * limit))), limit)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field, json
 
 from tokenbus.contracts.profile import Step
 
@@ -15,6 +15,11 @@ Role = Literal["call", "completion", "alert", "closing", "replay"]
 def derive_id(*parts: object) -> str:
     """An id that is the same each time, so that a second attempt cannot start the same work twice."""
     return hashlib.blake2b(repr(parts).encode(errors="backslashreplace"), digest_size=10).hexdigest()
+
+
+def new_digest(data: bytes = b"") -> "hashlib.blake2b":
+    """Begin the digest of a fan-out's tokens or values."""
+    return hashlib.blake2b(data, digest_size=16)
 
 
 class Target(Struct, omit_defaults=True):
@@ -53,7 +58,7 @@ class FanOut(Struct, kw_only=True, omit_defaults=True):
     route: str | None = None
     parent: str | None = None
     """The fan-out whose completion waits for this one."""
-    scope: str | None = None
+    root: str | None = field(default=None, name="scope")
     """The outermost fan-out with a token list, which may be this one."""
     depth: int = 0
     began: float = 0
@@ -63,6 +68,8 @@ class FanOut(Struct, kw_only=True, omit_defaults=True):
 
     form: Form = "single"
     total: int = 1
+    list_id: str | None = None
+    """It stands for these very tokens or values. A job that runs again may make others, under the same id."""
     outbox: bytes | None = None
     """The tokens or values, one a line, when they are few."""
     spool: str | None = None
@@ -89,12 +96,34 @@ class FanOut(Struct, kw_only=True, omit_defaults=True):
 
     waited_for: bool = False
     on_complete: Target | None = None
-    closer: "FanOut | None" = None
-    """A job to run once when the scope has ended, before the scope's on_complete."""
-    closes: str | None = None
-    """For a closing job: its scope."""
+    finalizer: "FanOut | None" = field(default=None, name="closer")
+    """A job to run once when the root fan-out has ended, before its on_complete."""
+    finalizes: str | None = field(default=None, name="closes")
+    """For a finalizer: its root fan-out."""
     routes: bool = True
     """False for a replay whose jobs take no routes."""
+
+    def name_list(self, digest: bytes) -> None:
+        """Set `list_id` from a digest of the tokens or values, once their keys are settled."""
+        self.list_id = derive_id(self.id, digest, self.key, self.lanes)
+
+    def call_variables(self, token: Any, counter: int) -> dict[str, Any]:
+        """Give the variables of one call, but for its `lists`.
+
+        They are a copy, which a handler may change.
+        """
+        values: dict[str, Any] = json.decode(self.variables)
+        if self.overrides:
+            values |= json.decode(json.encode(self.overrides))
+        if self.token_variable:
+            values[self.token_variable] = token
+        if self.counter_variable:
+            values[self.counter_variable] = counter
+        return values
+
+    @property
+    def files(self) -> list[str]:
+        return self.call_files + self.list_files
 
     @property
     def call_files(self) -> list[str]:
@@ -126,7 +155,7 @@ class Plan(Struct, kw_only=True):
     void: bool = False
     """The job's transaction was rolled back, so only its on_error routes run."""
     results: bytes | None = None
-    """For a closing job: the variables that it set, for the scope's on_complete."""
+    """For a finalizer: the variables that it set, for its root fan-out's on_complete."""
 
 
 class Answer(Struct):

@@ -30,6 +30,7 @@ Outgoing = tuple[bytes | None, bytes | None, Headers]
 
 _YEAR_9999 = 253_402_214_400
 _SOURCE = re.compile(rb"/tokenbus/([\w%.~-]{1,2400})(?:/([0-9a-f]{20})/(\d{1,5}))?")
+_LIST = re.compile(rb"([0-9a-f]{20})-")
 
 
 class Call(BaseModel):
@@ -78,11 +79,17 @@ class Message(Struct, array_like=True, omit_defaults=True, gc=False):
     counter: int = 0
     payload: str | None = None
     problem: str | None = None
+    list_id: str | None = None
+    """That of its fan-out's tokens or values, where it is not the fan-out's own id."""
+    attempts: int = 0
+    """How often its job has started."""
+    company: int = 0
+    """If its job may have ended a process: the most jobs that may run there at once, itself included."""
 
     def identify(self, topic: str, partition: int) -> str:
         """The message's id. The timestamp tells it from a record of an earlier topic of this name."""
-        if self.fanout:
-            return f"{self.fanout}-{self.counter}"
+        if sender := self.list_id or self.fanout:
+            return f"{sender}-{self.counter}"
         return f"{topic}-{partition}-{self.offset}-{self.timestamp}"
 
     def job_id(self, group: str, topic: str, partition: int, replay: str) -> str:
@@ -147,7 +154,7 @@ def encode(fanout: FanOut, lane: int, counters: range, items: list[bytes]) -> It
         *_envelope(CALL_TYPE if is_call else EVENT_TYPE, fanout.run, f"/{fanout.id}/{lane}"),
         *fanout.headers,
     ]
-    key, name = lane_key(fanout, lane), fanout.id.encode() + b"-"
+    key, name = lane_key(fanout, lane), (fanout.list_id or fanout.id).encode() + b"-"
     numbers = json.encode(list(counters))[1:-1].split(b",")
     if is_call:
         shared.append(("content-type", b"application/json"))
@@ -171,19 +178,21 @@ def decode(records: Iterable[Record]) -> list[Message]:
     ]
 
 
-def foothold(messages: list[Message]) -> list[int]:
-    """A few small objects from among the messages. Kept until the next ones have come, they stop Python
-    from giving that memory back to the system only to ask for it again, which takes a fifth of the time.
-    """
-    return [message.timestamp for message in messages[::200]]
-
-
 @lru_cache(maxsize=1024)
-def _source(source: bytes) -> tuple[str, str | None, int] | None:
+def _source(source: bytes, id_start: bytes) -> tuple[str, str | None, int, str | None] | None:
+    """Read the run, the fan-out, the lane and the token list from `ce_source` and the start of `ce_id`."""
     match = _SOURCE.fullmatch(source)
     if not match or not (run := unquote(match[1].decode())).isprintable():
         return None
-    return run, match[2].decode() if match[2] else None, int(match[3] or 0)
+    if not match[2]:
+        return run, None, 0, None
+    listed = _LIST.fullmatch(id_start)
+    return (
+        run,
+        match[2].decode(),
+        int(match[3]),
+        listed[1].decode() if listed and listed[1] != match[2] else None,
+    )
 
 
 def _with_headers(record: Record) -> Message:
@@ -194,9 +203,9 @@ def _with_headers(record: Record) -> Message:
         return message
     if kind not in (CALL_TYPE, EVENT_TYPE):
         return message.refused(f"this release knows no type {kind[:100].decode(errors='replace')}")
-    if not (source := _source(headers.get("ce_source") or b"")):
+    if not (source := _source(headers.get("ce_source") or b"", (headers.get("ce_id") or b"")[:21])):
         return message.refused("its ce_source names no run")
-    message.run, message.fanout, message.lane = source
+    message.run, message.fanout, message.lane, message.list_id = source
     if message.fanout or kind == CALL_TYPE:
         sequence = headers.get("ce_sequence") or b""
         if not (message.fanout and sequence.isdigit() and len(sequence) < 19):

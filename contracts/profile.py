@@ -25,6 +25,7 @@ NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$"
 TOPIC = r"^[A-Za-z0-9_-][A-Za-z0-9._-]{0,248}$"
 Name = Annotated[str, StringConstraints(pattern=NAME)]
 Topic = Annotated[str, StringConstraints(pattern=TOPIC)]
+Function = Annotated[str, StringConstraints(pattern=r"^[\w.-]+:[\w.]+$")]
 Text = Annotated[str, StringConstraints(min_length=1)]
 
 
@@ -99,11 +100,11 @@ class Route(Settings):
         return self
 
 
-class RangesRoute(Route):
-    """From an import's plan to its loads, which run side by side while the plan waits."""
+class FinalizedRoute(Route):
+    """A built-in step's route, whose calls run side by side while the caller waits, and need a last job."""
 
-    closer: str
-    """The profile that closes the outermost fan-out."""
+    finalizer: str
+    """The step that runs once when the root fan-out has ended."""
 
     @property
     def waits(self) -> bool:
@@ -113,7 +114,7 @@ class RangesRoute(Route):
 class Profile(Settings):
     """A named step: a Python handler or a MongoDB import, then its routes."""
 
-    handler: Annotated[str, StringConstraints(pattern=r"^[\w.-]+:[\w.]+$")] | None = None
+    handler: Function | None = None
     """A plain or async function of a Job, as `module:function`."""
     mongo_import: MongoImport | None = None
     """Import a MongoDB collection, in place of a handler."""
@@ -125,10 +126,16 @@ class Profile(Settings):
     """Where a new subscription begins."""
     batch: int | None = Field(default=None, ge=1, le=100_000)
     """The handler gets a list of up to this many jobs."""
+    concurrency: int = Field(default=1, ge=1, le=10_000)
+    """The jobs at once in one process: tasks for an async handler, threads for a plain one."""
+    lifespan: Function | None = None
+    """A context manager, as `module:function`, that each process enters once. It gives `job.state`."""
     group: Name | None = None
     """Names the profile's topic and consumer group. Default: the profile's name."""
     transaction: str | None = None
     """A name in [connections]. It gives the handler `job.db`."""
+    pool_size: int = Field(default=5, ge=1, le=100)
+    """The profile's open transactions in one process. On SQLite it is always 1."""
     single_instance: bool = False
     """Give all the profile's jobs one key."""
     unpack: bool = False
@@ -154,7 +161,7 @@ class Profile(Settings):
     memory_limit: ByteSize | None = Field(default=None, gt=0)
     """The resident memory, such as "2GB", at which a handler is stopped and its job fails."""
 
-    @field_validator("handler", mode="before")
+    @field_validator("handler", "lifespan", mode="before")
     @classmethod
     def _name_function(cls, value: str | Callable[..., Any] | None) -> Any:
         if not callable(value):
@@ -163,7 +170,7 @@ class Profile(Settings):
         if module == "__main__":
             module = Path(getattr(sys.modules[module], "__file__", "<prompt>")).stem
         if "<" in module + name:
-            raise ValueError("a handler runs in another process, so it must be a module's top-level function")
+            raise ValueError("it runs in another process, so it must be a module's top-level function")
         return f"{module}:{name}"
 
     @field_validator("encoding")
@@ -202,19 +209,36 @@ class Profile(Settings):
             raise ValueError('a profile needs either handler = "module:function" or a mongo_import table')
         if self.mongo_import and (self.batch or self.transaction):
             raise ValueError("an import takes neither batch nor transaction; its target is its database")
+        if self.mongo_import and (self.concurrency > 1 or self.lifespan):
+            raise ValueError("an import takes neither concurrency nor lifespan; lanes sets its loads at once")
         if self.batch and any(route.waits for route in self.routes):
             raise ValueError("a batch cannot wait for a synchronous route; leave out one of them")
         return self
 
 
 class Step(Profile):
-    """A profile as the engine runs it. An import is three steps: plan, load and finish."""
+    """A profile as the engine runs it. A built-in job, such as an import, may be several steps."""
 
     name: str
     owner: str
     """The profile in the project file that this step belongs to."""
     topic: str
     """The name of both its topic and its consumer group."""
+    is_built_in: bool = False
+    """Its handler is Tokenbus's own, which needs no user's module and reaches no other SQL server."""
+    is_finalizer: bool = False
+    """Its jobs clean up after a root fan-out, so they run even if that is cancelled."""
+    connections: list[str] = []
+    """Those that it uses, with its `transaction`."""
+    replay_refusal: str | None = None
+    """Why its jobs must not be replayed."""
+    is_internal: bool = False
+    """Only its profile's other steps call it, and its refusal is only of a replay by itself."""
+
+    @property
+    def has_internal_routes(self) -> bool:
+        """Whether its routes are part of a built-in job, and so run even in a replay without routes."""
+        return any(isinstance(route, FinalizedRoute) for route in self.routes)
 
     @property
     def topics(self) -> list[str]:

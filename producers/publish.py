@@ -20,12 +20,12 @@ from pydantic import BaseModel
 
 from tokenbus.backends import tracing
 from tokenbus.backends.bus import RefusedError
-from tokenbus.backends.ledger import Tx, cursors, fanouts, files, refusals
+from tokenbus.backends.ledger import files
 from tokenbus.backends.processes import Identity
 from tokenbus.backends.stores import Stores
 from tokenbus.contracts import limits, messages, variables
 from tokenbus.contracts.errors import DataError, OutageError, UsageError
-from tokenbus.contracts.fanout import FanOut, Target, derive_id
+from tokenbus.contracts.fanout import FanOut, Target, derive_id, new_digest
 from tokenbus.contracts.profile import TOPIC
 from tokenbus.producers import spool
 from tokenbus.producers.lines import read_lines
@@ -173,7 +173,7 @@ class Publisher:
         expires, keys = self._delayed_keys.get(topic, (0.0, set()))
         if time.monotonic() > expires:
             try:
-                keys = await asyncio.wait_for(self._stores.ledger.reading(refusals.delayed_keys, topic), 2)
+                keys = await asyncio.wait_for(self._stores.ledger.delayed_keys.aio(topic), 2)
                 trusted = _DELAYED_KEYS_SECONDS
             except (OutageError, TimeoutError):  # a lone event needs no ledger otherwise
                 trusted = _LEDGER_OUTAGE_SECONDS
@@ -181,7 +181,7 @@ class Publisher:
         return key in keys
 
     async def _raise_if_held(self, fanout: FanOut) -> None:
-        if not (refused := await self._stores.ledger.reading(refusals.holding, fanout.id)):
+        if not (refused := await self._stores.ledger.refusal_holding.aio(fanout.id)):
             return
         self._delayed_keys.pop(refused.topic, None)
         if refused.id == fanout.id:
@@ -195,35 +195,18 @@ class Publisher:
 
     def _record(self, fanout: FanOut, what: Publication, encoding: str | None) -> None:
         ledger = self._stores.ledger
-        if what.id:
-            with ledger.read() as tx:
-                is_known = fanouts.get(tx, fanout.id) is not None
-                is_refused = is_known and refusals.sends(tx, id=fanout.id)
-            if is_refused:  # repeating the publish tries it again
-                with ledger.write() as tx:
-                    for refused in refusals.sends(tx, id=fanout.id):
-                        refusals.retry(tx, refused)
-            if is_known:
-                return
+        if what.id and ledger.is_published(fanout.id):
+            if ledger.refusal_holding(fanout.id):  # repeating the publish tries it again
+                ledger.retry_send(fanout.id)
+            return
         holder = files.publisher(time.time(), self._process)
         try:
             fanout = self._filled(fanout, what, encoding, holder)
         except BaseException:
-            with ledger.write() as tx:
-                files.release(tx, holder)
+            ledger.release_files([holder])
             raise
-        with ledger.write() as tx:
-            self._expect_subscribers(tx, fanout)
-            fanouts.start(tx, fanout, root=True)
-            if fanout.call_files:
-                files.release(tx, holder)
-
-    def _expect_subscribers(self, tx: Tx, fanout: FanOut) -> None:
-        """A subscriber in the project file will read this, even if it has never run."""
-        steps = self._config.steps.values()
-        cursors.subscribe(
-            tx, [s for s in steps if fanout.target.topic in s.subscribe and s.start == "earliest"]
-        )
+        topic, steps = fanout.target.topic, self._config.steps.values()
+        ledger.publish(fanout, holder, [s for s in steps if topic in s.subscribe and s.start == "earliest"])
 
     def _filled(self, fanout: FanOut, what: Publication, setting: str | None, holder: str) -> FanOut:
         encoding = setting or "utf-8"
@@ -232,14 +215,16 @@ class Publisher:
                 name = str(what.data) if isinstance(what.data, os.PathLike) else "the input"
                 lines = spool.write(self._stores, holder, read_lines(source, setting, name))
                 fanout = replace(fanout, form="lines", encoding=None if encoding == "utf-8" else encoding)
-                return _with_spool(fanout, lines)
+                lines.fill(fanout)
+                return fanout
             if what.tokens is not None:
                 fanout = replace(fanout, form="tokens", token_variable=variables.called("token"))
-                fanout = _with_spool(fanout, self._tokens(what.tokens, setting, holder))
+                self._tokens(what.tokens, setting, holder).fill(fanout)
             head = bytearray()
             while len(head) <= limits.EVENT_BYTES and (more := source.read(limits.EVENT_BYTES + 1)):
                 head += more
             if what.tokens is None and not what.stored and len(head) <= limits.EVENT_BYTES:
+                fanout.name_list(new_digest(bytes(head)).digest())
                 return replace(fanout, form="event", outbox=bytes(head))
             fanout = replace(
                 fanout, headers=[header for header in fanout.headers if header[0] != "content-type"]
@@ -260,7 +245,3 @@ class Publisher:
                 line.decode().strip() for block in read_lines(source, encoding, name) for line in block
             )
             return spool.tokens(self._stores, holder, filter(None, trimmed), name)
-
-
-def _with_spool(fanout: FanOut, spooled: spool.Spool) -> FanOut:
-    return replace(fanout, total=spooled.total, outbox=spooled.data, spool=spooled.file, scope=fanout.id)

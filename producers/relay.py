@@ -6,12 +6,10 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from tokenbus.backends.bus import RefusedError
-from tokenbus.backends.ledger import Tx, outbox, refusals, reports
-from tokenbus.backends.ledger.outbox import Sending
+from tokenbus.backends.ledger import Hold, Sending, outbox
 from tokenbus.backends.stores import Stores
 from tokenbus.contracts import messages
 from tokenbus.contracts.errors import DataError, OutageError, TokenbusError
@@ -26,14 +24,6 @@ _ROUND_RECORDS, _LEAST_ROUND_RECORDS = 100_000, 200
 _ROUND_BYTES = 4 * 1024 * 1024
 _ROUND_SECONDS = 2
 _TOPIC_SECONDS = 5
-
-
-class _Hold(NamedTuple):
-    """A fan-out to hold, with the counter at which the bus refused it."""
-
-    sending: Sending
-    counter: int
-    refusal: RefusedError
 
 
 class Relay:
@@ -62,18 +52,18 @@ class Relay:
     async def round(self) -> bool:
         """Send a part of each fan-out that is due, and log those refused. False when no more seems due."""
         ledger = self._stores.ledger
-        taken = await ledger.writing(outbox.take, self.name, self._partitions)
+        taken = await ledger.take_unsent.aio(self.name, self._partitions)
         refused: list[str] = []
         try:
             await self._send_parts(taken, refused)
         finally:
             if refused:
-                _log_refusals(await ledger.reading(reports.refused_fanouts, self._stores.config, refused))
+                _log_refusals(await ledger.refused_fanouts.aio(self._stores.config, refused))
         return len(taken) > 1 or not all(each.is_whole for each in taken)
 
     async def log_refused_publications(self) -> None:
         """Log what was refused before this worker began, and belongs to no profile's report."""
-        _, failures = await self._stores.ledger.reading(reports.refused_publications, self._stores.config)
+        _, failures = await self._stores.ledger.refused_publications.aio(self._stores.config)
         _log_refusals(failures)
 
     async def _send_parts(self, taken: list[Sending], refused: list[str]) -> None:
@@ -90,7 +80,7 @@ class Relay:
                     await self._send_topic(topic, sendings, refused)
                 except TokenbusError as error:  # one topic's trouble must not stop the others
                     self._asked.pop(topic, None)  # it may have been deleted
-                    await self._stores.ledger.writing(outbox.give_back, self.name, topic, pause=1)
+                    await self._stores.ledger.give_back_unsent.aio(self.name, topic, pause=1)
                     is_list = isinstance(error, DataError)
                     failure = OutageError("a token list", str(error)) if is_list else error
                     first = next((each for each in sendings if not each.is_whole), sendings[0])
@@ -105,13 +95,13 @@ class Relay:
         while True:
             await asyncio.sleep(outbox.LEASE / 3)
             with suppress(OutageError):
-                await self._stores.ledger.writing(outbox.renew, self.name, [each.fanout.id for each in taken])
+                await self._stores.ledger.renew_sending.aio(self.name, [each.fanout.id for each in taken])
 
     async def raise_if_stuck(self) -> None:
         """A round passes over a fan-out that has just failed, which does not mean that the outage is over."""
         if self._stuck:
             fanout_id, sent, failure = self._stuck
-            if await self._stores.ledger.reading(outbox.stands_at, fanout_id, sent):
+            if await self._stores.ledger.stands_at.aio(fanout_id, sent):
                 raise failure.with_traceback(None)
             self._stuck = None
 
@@ -120,22 +110,22 @@ class Relay:
         try:
             partitions = await self.partitions(topic)
         except RefusedError as refusal:
-            refused += await ledger.writing(self._record, [], _firsts_of_keys(sendings, refusal))
+            refused += await ledger.record_round.aio([], self._hold_all(sendings, refusal))
             return
         if not all(sending.partitions for sending in sendings):
             return  # the next round stores the number, before anything is sent by it
-        holds: list[_Hold] = []
+        holds: list[Hold] = []
         failure = None
         try:
             await self._send_past_refusals(topic, partitions, sendings, holds)
         except TokenbusError as error:  # what the bus has stored until then must not be sent again
             failure = error
-        refused += await ledger.writing(self._record, sendings, holds)
+        refused += await ledger.record_round.aio(sendings, holds)
         if failure:
             raise failure
 
     async def _send_past_refusals(
-        self, topic: str, partitions: int, sendings: list[Sending], holds: list[_Hold]
+        self, topic: str, partitions: int, sendings: list[Sending], holds: list[Hold]
     ) -> None:
         """Send a round. A refused record is added to `holds`, and the other keys of its partition go on."""
         end = time.monotonic() + _ROUND_SECONDS
@@ -143,7 +133,7 @@ class Relay:
             round = await self._next_round(topic, partitions, sendings)
             sent = await self._stores.bus.send_some(topic, round.records, _ROUND_SECONDS)
             stops = round.settle(sent.unfinished)
-            holds += [_Hold(*stops[partition], refusal) for partition, refusal in sent.refusals.items()]
+            holds += [self._hold(*stops[partition], refusal) for partition, refusal in sent.refusals.items()]
             if isinstance(sent.error, OutageError):
                 raise sent.error
             if not holds and not sent.error:
@@ -152,7 +142,7 @@ class Relay:
             held = {_key_of(hold.sending) for hold in holds}
             sendings = [each for each in sendings if not each.is_whole and _key_of(each) not in held]
             if sent.error:
-                holds += _firsts_of_keys(sendings, sent.error)
+                holds += self._hold_all(sendings, sent.error)
             if sent.error or not sent.refusals or time.monotonic() > end:
                 return
 
@@ -182,17 +172,18 @@ class Relay:
         most = int(min(_ROUND_BYTES, usual * records) / (share + 1)) + 1
         return await asyncio.to_thread(spool.read, payloads, fanout, position, most)
 
-    def _record(self, tx: Tx, sendings: list[Sending], holds: list[_Hold]) -> list[str]:
-        """Record how far the fan-outs are, and hold the refused ones. Gives the ids of those."""
-        config, held = self._stores.config, []
-        outbox.record(tx, sendings)
-        for sending, counter, refusal in holds:
-            caller = config.steps.get(sending.fanout.caller or "")
-            owner = sending.fanout.target.group or (caller.topic if caller else "")
-            only = counter if refusal.scope == "record" else 0
-            if refusals.refuse_send(tx, sending, owner, only, config.redact(str(refusal))):
-                held.append(sending.fanout.id)
-        return held
+    def _hold(self, sending: Sending, counter: int, refusal: RefusedError) -> Hold:
+        config = self._stores.config
+        caller = config.steps.get(sending.fanout.caller or "")
+        owner = sending.fanout.target.group or (caller.topic if caller else "")
+        return Hold(sending, owner, counter if refusal.scope == "record" else 0, config.redact(str(refusal)))
+
+    def _hold_all(self, sendings: list[Sending], refusal: RefusedError) -> list[Hold]:
+        """Hold the first fan-out of each key, since the bus refuses the topic itself."""
+        firsts: dict[bytes | str, Sending] = {}
+        for sending in sendings:
+            firsts.setdefault(_key_of(sending), sending)
+        return [self._hold(sending, sending.sent + 1, refusal) for sending in firsts.values()]
 
     async def deliver(self, fanout: FanOut) -> bool:
         """Send this fan-out, and the earlier ones of its key. True if this call has sent its last record.
@@ -207,11 +198,11 @@ class Relay:
         )
         async with turn:
             while True:
-                taken = await ledger.writing(outbox.take, self.name, self._partitions, fanout.id)
+                taken = await ledger.take_unsent.aio(self.name, self._partitions, fanout)
                 await self._send_parts(taken, [])
                 if any(each.fanout.id == fanout.id and each.is_whole for each in taken):
                     return True
-                if not await ledger.reading(outbox.is_on_its_way, fanout.id):
+                if not await ledger.is_on_its_way.aio(fanout.id):
                     return False
                 if not taken:  # another process is sending it, or an earlier one of its key
                     await asyncio.sleep(0.02)
@@ -221,14 +212,6 @@ def _key_of(sending: Sending) -> bytes | str:
     """What keeps it in order with others: its key, or for want of one its id."""
     key = messages.shared_key(sending.fanout)
     return sending.fanout.id if key is None else key
-
-
-def _firsts_of_keys(sendings: list[Sending], refusal: RefusedError) -> list[_Hold]:
-    """Holds on the first fan-out of each key, for when the bus refuses the topic itself."""
-    firsts: dict[bytes | str, Sending] = {}
-    for sending in sendings:
-        firsts.setdefault(_key_of(sending), sending)
-    return [_Hold(sending, sending.sent + 1, refusal) for sending in firsts.values()]
 
 
 def _log_refusals(failures: list[Failure]) -> None:

@@ -19,13 +19,16 @@ class Repeats:
         return int(row[0]) if row else 0
 
     def drop(self, messages: list[Message]) -> list[Message]:
-        last = {lane: self._last(lane) for lane in {(m.fanout, m.lane) for m in messages if m.fanout}}
+        last = {
+            lane: self._last(lane) for lane in {(m.list_id or m.fanout, m.lane) for m in messages if m.fanout}
+        }
         kept = []
         for message in messages:
             if message.fanout:
-                if message.counter <= last[message.fanout, message.lane]:
+                lane = message.list_id or message.fanout, message.lane
+                if message.counter <= last[lane]:
                     continue
-                last[message.fanout, message.lane] = message.counter
+                last[lane] = message.counter
             kept.append(message)
         self._db.executemany("REPLACE INTO lanes VALUES (?, ?, ?)", [(*lane, n) for lane, n in last.items()])
         return kept

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from tokenbus.backends.bus import Bounds
-from tokenbus.backends.ledger import Tx, claims, cursors, replays
-from tokenbus.backends.ledger.slices import Place
+from tokenbus.backends.ledger import Partition
 from tokenbus.backends.stores import Stores
 from tokenbus.contracts import messages
 from tokenbus.contracts.config import Config
@@ -92,7 +91,7 @@ class Span:
 
     async def _cut(self, stores: Stores, milliseconds: int) -> bool:
         """Whether records from that time on may be among the deleted ones."""
-        trimmed = await stores.ledger.reading(replays.trimmed_before, self.topic)
+        trimmed = await stores.ledger.trimmed_before.aio(self.topic)
         return trimmed is None or milliseconds < trimmed * 1000
 
     async def read(
@@ -115,10 +114,10 @@ class Span:
 
 async def replay(stores: Stores, span: Span, step: Step, *, routes: bool, dry_run: bool) -> Replay:
     for name in sorted(stores.config.reach([step.name])) if routes else [step.name]:
-        reached = stores.config.step(name)
-        if reached.mongo_import and (reached.mongo_import.mode != "upsert" or step.name != step.owner):
-            way_out = "run it again instead" + ", or replay with --no-routes" * (not step.mongo_import)
-            raise UsageError(f'a replay of the import "{reached.owner}" could double or drop rows; {way_out}')
+        if refusal := stores.config.step(name).replay_refusal:
+            way_out = "" if step.is_built_in else ", or replay with --no-routes"
+            if name == step.name or not stores.config.step(name).is_internal:
+                raise UsageError(f"{refusal}; run it again instead{way_out}")
     await stores.connect()
     ledger, run = stores.ledger, new_run_id()
     fanout = FanOut(
@@ -127,17 +126,17 @@ async def replay(stores: Stores, span: Span, step: Step, *, routes: bool, dry_ru
     await span.ranges(stores, whole=True)  # a wrong call must not even pause the group
     if dry_run:
         return Replay(run=None, messages=await _queue(stores, span, step, None))
-    await ledger.writing(replays.begin, fanout)
+    await ledger.begin_replay.aio(fanout, step)
     try:
-        for _ in range(50):  # quick jobs record their progress in groups, so let them come to a halt
-            if not await ledger.reading(claims.any_in, step.topic, "running"):
+        for _ in range(50):  # let quick jobs come to a halt, so that it is clear which have run
+            if not await ledger.is_running.aio([step.topic]):
                 break
             await asyncio.sleep(0.02)
         total = await _queue(stores, span, step, fanout)
-        await ledger.writing(replays.activate, fanout, total)
+        await ledger.activate_replay.aio(fanout, total)
     except BaseException:
         with suppress(OutageError):  # then a worker undoes it, when its lease has run out
-            await ledger.writing(replays.abandon, fanout.id)
+            await ledger.abandon_replay.aio(fanout.id)
         raise
     return Replay(run=run, messages=total)
 
@@ -147,27 +146,21 @@ async def _queue(stores: Stores, span: Span, step: Step, fanout: FanOut | None) 
     ranges = await span.ranges(stores, whole=True)
     up_to_position = span.end is None and span.topic in step.topics
     if up_to_position:
-        read = await ledger.reading(cursors.positions, step.topic, span.topic)
+        read = await ledger.positions.aio(step.topic, span.topic)
         ranges = {part: Bounds(start, min(end, read.get(part, 0))) for part, (start, end) in ranges.items()}
 
-    def take(tx: Tx, part: int, found: list[Message]) -> int:
-        place = Place(step.topic, span.topic, part)
-        if up_to_position and found:
-            waiting = replays.not_yet_run(tx, place, found[0].offset, found[-1].offset, step.batch or 1)
-            found = [message for message in found if message.offset not in waiting]
+    async def take(partition: Partition, found: list[Message]) -> int:
         if not fanout:
-            return len(replays.vet(tx, span.topic, found)[0])
-        return replays.stage(tx, fanout, step, place._replace(replay=fanout.id, replay_run=fanout.run), found)
+            return await ledger.count_replay.aio(partition, found, up_to_position=up_to_position)
+        return await ledger.stage_replay.aio(fanout, step, partition, found, up_to_position=up_to_position)
 
     total = seen = 0
     async with aclosing(span.read(stores, ranges)) as reading:
         async for part, found in reading:
             seen += len(found)
-            total += await (ledger.writing if fanout else ledger.reading)(take, part, found)
+            total += await take(Partition(step.topic, span.topic, part), found)
     if span.run and (span.start, span.end, span.key) == (None, None, None):
-        expected = await ledger.reading(
-            replays.messages_of, span.run, span.topic, step.topic if up_to_position else None
-        )
+        expected = await ledger.messages_of.aio(span.run, span.topic, step.topic if up_to_position else None)
         if seen < expected:
             raise TokenbusError(
                 f'{expected - seen:,} of the messages of run {span.run} are gone from "{span.topic}"'

@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
-from tokenbus.backends.ledger.outbox import Sending
+from tokenbus.backends.ledger import Sending
 from tokenbus.contracts import messages
 from tokenbus.contracts.messages import Outgoing
 

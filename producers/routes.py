@@ -13,8 +13,8 @@ from tokenbus.backends.payloads import scratch
 from tokenbus.backends.stores import Stores
 from tokenbus.contracts import limits, messages, variables
 from tokenbus.contracts.errors import DataError
-from tokenbus.contracts.fanout import FanOut, Leg, Listed, Plan, Role, Target, derive_id
-from tokenbus.contracts.profile import RangesRoute, Route, Step
+from tokenbus.contracts.fanout import FanOut, Leg, Listed, Plan, Role, Target, derive_id, new_digest
+from tokenbus.contracts.profile import FinalizedRoute, Route, Step
 from tokenbus.contracts.text import suggestion
 from tokenbus.producers import spool
 from tokenbus.producers.chunks import Chunks
@@ -30,7 +30,7 @@ class Origin:
     job: str
     run: str
     parent: str | None = None
-    scope: str | None = None
+    root: str | None = None
     depth: int = 0
     began: float = 0
     awaited: bool = False
@@ -141,7 +141,7 @@ class Preparation:
             caller=self._step.name,
             route=route.name,
             parent=origin.parent,
-            scope=origin.scope,
+            root=origin.root,
             depth=origin.depth + 1,
             began=origin.began,
             awaited=origin.awaited,
@@ -166,7 +166,7 @@ class Preparation:
         fanout.tombstone = not (route.content == "output" and sheets) and self._received.is_tombstone
         if not callee and not name:
             self._fill_event(fanout, route, sheets)
-        elif not fanout.tombstone and not isinstance(route, RangesRoute):
+        elif not fanout.tombstone and not isinstance(route, FinalizedRoute):
             fanout.payload = self._payload(route, sheets, encoding)
         if name:
             self._fill_tokens(fanout, route, callee, encoding)
@@ -181,10 +181,10 @@ class Preparation:
             raise found
         else:
             fanout.form, spooled = "tokens", found
-        fanout.total, fanout.outbox, fanout.spool = spooled
-        fanout.token_variable, fanout.scope = variables.called(name), fanout.scope or fanout.id
+        fanout.token_variable = variables.called(name)
         lanes = route.lanes if route.ordered else self._config.kafka.partitions
         fanout.lanes = 1 if fanout.target.single else lanes
+        spooled.fill(fanout)
 
     def _chunks(self, recipe: Chunks, payload: str | None, callee: Step | None, encoding: str) -> Spool:
         """Cut the very bytes that the follow-up will open."""
@@ -236,6 +236,7 @@ class Preparation:
         with suppress(OverflowError):
             self._write(route, sheets, "utf-8", value)
             fanout.form, fanout.outbox = "event", value.getvalue()
+            fanout.name_list(new_digest(fanout.outbox).digest())
             return
         fanout.payload = self._payload(route, sheets, "utf-8")
 
@@ -261,20 +262,21 @@ class Preparation:
                 continue
             for fanout in leg.fanouts:
                 fanout.variables, fanout.lists = packed, lists
-                if isinstance(route, RangesRoute):
-                    fanout.closer = self._closer(route, fanout)
+                if isinstance(route, FinalizedRoute):
+                    fanout.finalizer = self._finalizer(route, fanout)
 
-    def _closer(self, route: RangesRoute, ranges: FanOut) -> FanOut:
+    def _finalizer(self, route: FinalizedRoute, calls: FanOut) -> FanOut:
         return replace(
-            ranges,
-            id=derive_id(ranges.scope, route.closer, self._values.get("closing_key")),
-            target=Target.of(self._config.step(route.closer)),
+            calls,
+            id=derive_id(calls.root, route.finalizer, self._values.get("closing_key")),
+            target=Target.of(self._config.step(route.finalizer)),
             role="closing",
-            parent=ranges.scope,
-            closes=ranges.scope,
-            scope=None,
+            parent=calls.root,
+            finalizes=calls.root,
+            root=None,
             form="single",
             total=1,
+            list_id=None,
             outbox=None,
             spool=None,
             lanes=1,

@@ -11,7 +11,7 @@ from tokenbus.backends.payloads import PayloadStore
 from tokenbus.backends.stores import Stores
 from tokenbus.contracts import limits
 from tokenbus.contracts.errors import DataError
-from tokenbus.contracts.fanout import FanOut, Listed
+from tokenbus.contracts.fanout import FanOut, Listed, new_digest
 from tokenbus.contracts.variables import to_json, to_json_lines
 
 INLINE_BYTES = 64 * 1024
@@ -19,8 +19,15 @@ INLINE_BYTES = 64 * 1024
 
 class Spool(NamedTuple):
     total: int
+    digest: bytes
     data: bytes | None = None
     file: str | None = None
+
+    def fill(self, fanout: FanOut) -> None:
+        """Make these the tokens or values of a fan-out, whose keys are settled."""
+        fanout.total, fanout.outbox, fanout.spool = self.total, self.data, self.file
+        fanout.root = fanout.root or fanout.id
+        fanout.name_list(self.digest)
 
     def listed(self) -> Listed:
         if self.data is None:
@@ -53,19 +60,21 @@ def write(stores: Stores, holder: str, blocks: Iterable[list[bytes]]) -> Spool:
         if len(head) > INLINE_BYTES:
             break
     else:
-        return Spool(total, bytes(head))
+        return Spool(total, new_digest(bytes(head)).digest(), bytes(head))
     with stores.new_file("tokens", holder) as (name, sink):
         sink.write(head)
+        digest = new_digest(bytes(head))
         for block in blocks:
-            sink.write(b"\n".join(block) + b"\n")
+            sink.write(lines := b"\n".join(block) + b"\n")
+            digest.update(lines)
             total += len(block)
-    return Spool(total, file=name)
+    return Spool(total, digest.digest(), file=name)
 
 
 def tokens(stores: Stores, holder: str, value: Any, what: str, delimiter: str = ";") -> Spool:
     """Spool a token list: text to cut, or any iterable of JSON values."""
     if isinstance(value, TokenList):
-        return Spool(len(value), file=value.listed.file)
+        return Spool(len(value), str(value.listed.file).encode(), file=value.listed.file)
     if isinstance(value, str):
         value = filter(None, map(str.strip, value.split(delimiter)))
     elif not isinstance(value, Iterable) or isinstance(value, Mapping | bytes | bytearray):

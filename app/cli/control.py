@@ -36,12 +36,9 @@ def status(run: Run = None, as_json: Json = False) -> None:
 
 def who_works(project: "Project") -> str:
     """The end of a message about work that can now run."""
-    from tokenbus.backends.ledger import workers
-
-    with project.stores.ledger.read() as tx:
-        return (
-            "" if workers.any_alive(tx) else f"; no worker is running, so: {given.command('work', '--drain')}"
-        )
+    if project.stores.ledger.any_worker_alive():
+        return ""
+    return f"; no worker is running, so: {given.command('work', '--drain')}"
 
 
 def retry(run: Run = None, profile: Profile = None, key: Key = None, job: Job = None) -> None:

@@ -65,7 +65,8 @@ def import_command(
     Example: tokenbus import mongodb://localhost/shop orders --to sqlite:///shop.db
     """
     flags = locals()
-    from tokenbus.consumers import launch, mongo_import
+    from tokenbus.consumers import mongo_import
+    from tokenbus.consumers.worker import launch
 
     variables, columns = pairs(var), _columns(column or [])
     processes = mongo_import.default_processes(to) if processes is None else processes

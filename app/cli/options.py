@@ -58,9 +58,10 @@ def with_runners(processes: int | None) -> Iterator["Project"]:
     project = open_project()
     from tokenbus.backends import host
     from tokenbus.backends.ledger import Ledger
-    from tokenbus.consumers import launch
+    from tokenbus.consumers.worker import launch
 
     Ledger(project.config)  # loads its driver once for all processes, and connects to nothing
+    tuning.share_the_interpreter()
     with launch.head_start(processes or host.cores()):
         yield project
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Self
 
 from tokenbus.cli import output, report
-from tokenbus.consumers.supervisor import Observer
+from tokenbus.consumers.worker.supervisor import Observer
 from tokenbus.contracts.errors import TokenbusError
 from tokenbus.contracts.status import RunStatus
 from tokenbus.project import Project

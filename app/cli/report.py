@@ -89,7 +89,8 @@ def failure(failed: "Failure", *, traceback: bool) -> str:
 
 
 def _failed_job(failed: "Failure", *, traceback: bool) -> list[str]:
-    lines = [f"{_job(failed)}: {failed.error}"]
+    batch = f"a batch of {counted(failed.span, 'job')}, from " if failed.span > 1 else ""
+    lines = [f"{batch}{_job(failed)}: {failed.error}"]
     if traceback and failed.traceback:
         lines.append(failed.traceback.rstrip())
     behind = f", with {counted(failed.behind, 'job')} behind it" if failed.behind else ""

@@ -4,7 +4,6 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, StringConstraints
 
-from tokenbus.backends.ledger import workers
 from tokenbus.contracts.errors import UsageError
 from tokenbus.project import Project
 
@@ -49,7 +48,7 @@ async def perform(project: Project, action: Action) -> dict[str, str]:
 
 async def _who_works(project: Project) -> str:
     """The page only changes the ledger, so with no worker nothing would seem to happen."""
-    alive = await project.stores.ledger.reading(workers.any_alive)
+    alive = await project.stores.ledger.any_worker_alive.aio()
     return "" if alive else " No worker is running: start one with tokenbus work."
 
 

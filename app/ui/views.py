@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from tokenbus.backends.ledger import Tx, activity, workers
+from tokenbus.backends.ledger import Ledger
+from tokenbus.backends.ledger.queries.activity import STATES
+from tokenbus.backends.ledger.queries.strips import Strip
 from tokenbus.contracts.config import Config
-from tokenbus.contracts.profile import RangesRoute, Step
+from tokenbus.contracts.profile import FinalizedRoute, Step
 from tokenbus.contracts.status import Failure, GroupStatus, RunStatus, Status, StoredMessage
 from tokenbus.contracts.text import shorten
 from tokenbus.project import Project
@@ -19,12 +21,12 @@ _FAILURES, _MESSAGES, _MINUTES = 20, 50, 60
 
 async def overview(project: Project) -> View:
     status = await project.status.aio()
-    return await project.stores.ledger.reading(_overview, project.config, status)
+    return await project.stores.ledger.in_snapshot(_overview, project.config, status)
 
 
 async def run(project: Project, name: str) -> View:
     status = await project.status.aio(name)
-    return await project.stores.ledger.reading(_run_in_full, project.config, status)
+    return await project.stores.ledger.in_snapshot(_run_in_full, project.config, status)
 
 
 async def topic(project: Project, name: str) -> View:
@@ -55,22 +57,22 @@ def _replays(step: Step | None) -> bool:
     return step is not None and not step.mongo_import
 
 
-def _overview(tx: Tx, config: Config, status: Status) -> View:
+def _overview(ledger: Ledger, config: Config, status: Status) -> View:
     failures = [*status.failures, *(each for group in status.groups for each in group.failures)]
     failures.sort(key=lambda each: -each.age)
     unreadable = _refused_reads(failures)
-    nodes, edges = _graph(config, status.groups, activity.done_in_a_day(tx))
+    nodes, edges = _graph(config, status.groups, ledger.done_in_a_day())
     return {
         "project": config.title,
-        "now": tx.now,
+        "now": ledger.now(),
         "warnings": [*filter(None, [status.outage]), *unreadable, *status.warnings],
         "nodes": nodes,
         "edges": edges,
-        "failures": _failures(tx, config, failures[:_FAILURES]),
+        "failures": _failures(ledger, config, failures[:_FAILURES]),
         "failed": status.failed + sum(group.failed for group in status.groups) - len(unreadable),
-        "runs": [_run(tx, config, each) for each in reversed(status.runs)],
+        "runs": [_run(ledger, config, each) for each in reversed(status.runs)],
         "groups": [group.model_dump(exclude={"running", "failures"}) for group in status.groups],
-        "throughput": activity.throughput(tx, _MINUTES),
+        "throughput": ledger.throughput(_MINUTES),
     }
 
 
@@ -107,7 +109,7 @@ def _graph(config: Config, groups: list[GroupStatus], done: dict[str, int]) -> t
 def _calls(step: Step, default_alert: str | None) -> Iterator[tuple[str | None, str | None, str, str, bool]]:
     """Each arrow from a step: its profile or topic, its label, its tooltip, and whether it is dashed."""
     for route in step.routes:
-        if isinstance(route, RangesRoute):
+        if isinstance(route, FinalizedRoute):
             continue
         after = route.on_success or route.on_error
         condition = "on_error" if route.on_error else "on_success" if after else ""
@@ -127,31 +129,34 @@ def _refused_reads(failures: list[Failure]) -> list[str]:
     return [f'profile "{each.profile}": {each.error}' for each in failures if each.refused == "read"]
 
 
-def _failures(tx: Tx, config: Config, failures: list[Failure]) -> list[View]:
-    return [_failure(tx, config, each) for each in failures if each.refused != "read"]
+def _failures(ledger: Ledger, config: Config, failures: list[Failure]) -> list[View]:
+    return [_failure(ledger, config, each) for each in failures if each.refused != "read"]
 
 
-def _failure(tx: Tx, config: Config, job: Failure) -> View:
-    variables = activity.variables(tx, job.id)
+def _failure(ledger: Ledger, config: Config, job: Failure) -> View:
+    variables = ledger.job_variables(job.run, job.id)
     unsent = {"profile": job.profile or job.topic, "partition": "-", "offset": "-"} if job.refused else {}
     return job.model_dump(exclude={"token"}) | {
         **unsent,
         "key": job.key and _text(config, job.key),
         "token": None if job.token is None else _text(config, job.token),
         "variables": [(name, _text(config, value)) for name, value in list(variables.items())[:50]],
-        "attempts": [row._asdict() for row in activity.attempts(tx, job.id)],
+        "attempts": [
+            {"attempt": row.attempt, "happened": row.happened, "error": row.error}
+            for row in ledger.attempts(job.id)
+        ],
         "replays": not job.refused and _replays(config.steps.get(job.profile)),
     }
 
 
-def _run(tx: Tx, config: Config, status: RunStatus) -> View:
-    steps, served = activity.steps(tx, status.id), workers.per_group(tx)
+def _run(ledger: Ledger, config: Config, status: RunStatus) -> View:
+    steps, served = ledger.step_counts(status.id), ledger.workers_per_group()
     return {
         "id": status.id,
         "state": status.state,
         "started": _seconds(status.started),
         "ended": _seconds(status.ended),
-        "counts": dict.fromkeys(activity.STATES, 0) | sum((step.counts for step in steps), Counter()),
+        "counts": dict.fromkeys(STATES, 0) | sum((step.counts for step in steps), Counter()),
         "unserved": [s.name for s in steps if s.counts["waiting"] and s.group and not served[s.group]],
         "steps": [
             step._asdict() | {"replays": step.called and _replays(config.steps.get(step.name))}
@@ -160,21 +165,21 @@ def _run(tx: Tx, config: Config, status: RunStatus) -> View:
     }
 
 
-def _run_in_full(tx: Tx, config: Config, status: RunStatus) -> View:
-    strips, fanouts = activity.strips(tx, status.id)
-    return _run(tx, config, status) | {
+def _run_in_full(ledger: Ledger, config: Config, status: RunStatus) -> View:
+    strips, fanouts = ledger.run_strips(status.id)
+    return _run(ledger, config, status) | {
         "project": config.title,
-        "now": tx.now,
+        "now": ledger.now(),
         "warnings": [*_refused_reads(status.failures), *status.warnings],
         "documents": status.documents,
-        "failures": _failures(tx, config, status.failures),
+        "failures": _failures(ledger, config, status.failures),
         "strips": [_strip(each) for each in strips],
         "fanouts": fanouts,
         "summaries": [_text(config, each["text"], 20_000).split("\n  ") for each in status.summaries],
     }
 
 
-def _strip(strip: activity.Strip) -> View:
+def _strip(strip: Strip) -> View:
     fanout = strip.fanout
     order = "in order" if fanout.lanes == 1 else f"in {fanout.lanes} lanes"
     return {

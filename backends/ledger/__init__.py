@@ -1,9 +1,34 @@
 """The ledger: the SQL record of runs, queued messages, outcomes and leases.
 
-Each module is a set of functions of a transaction. All that changes the ledger's structure runs under
-one lock, so those functions need not think of races. Only a job's progress goes past the lock.
+`interface.py` lists what it can do, and `tables.py` what it holds. The other modules are functions of a
+transaction, one module for each table's work. No SQL on the ledger stands outside this package.
 """
 
-from tokenbus.backends.ledger.connection import Ledger, Tx
+from tokenbus.backends.ledger.admission import Read
+from tokenbus.backends.ledger.claims import Claimed, ClaimedSlice, Demand, Holder
+from tokenbus.backends.ledger.control import Selection
+from tokenbus.backends.ledger.interface import Ledger, Recorded
+from tokenbus.backends.ledger.outbox import Sending
+from tokenbus.backends.ledger.partitions import Partition
+from tokenbus.backends.ledger.queries.roots import RootProgress
+from tokenbus.backends.ledger.refusals import Hold
+from tokenbus.backends.ledger.retention import Unseen
+from tokenbus.backends.ledger.settlements import Applied, Settlement
 
-__all__ = ["Ledger", "Tx"]
+__all__ = [
+    "Applied",
+    "Claimed",
+    "ClaimedSlice",
+    "Demand",
+    "Hold",
+    "Holder",
+    "Ledger",
+    "Partition",
+    "Read",
+    "Recorded",
+    "RootProgress",
+    "Selection",
+    "Sending",
+    "Settlement",
+    "Unseen",
+]

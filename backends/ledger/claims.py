@@ -1,168 +1,208 @@
-"""A runner's lease on a slice: taking it, and giving it back."""
+"""Claims: which slices can run, and a runner's taking them under a lease."""
 
-import secrets
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from tokenbus.backends.ledger import fanouts, slices
-from tokenbus.backends.ledger.connection import Tx
-from tokenbus.backends.ledger.slices import Place, Sharing, Slice
+from sqlalchemy import ColumnElement, Select, and_, or_, select, update
+
+from tokenbus.backends.ledger import cancelled
+from tokenbus.backends.ledger.partitions import Partition
+from tokenbus.backends.ledger.queues import Queues
+from tokenbus.backends.ledger.slices import Slice
+from tokenbus.backends.ledger.tables import CLAIMS, GROUPS, SLICES
+from tokenbus.backends.ledger.transaction import P, Row, Tx, among
 from tokenbus.contracts.messages import Message
-from tokenbus.contracts.profile import Step
+from tokenbus.contracts.states import Sharing, SliceState
 
-# While a replay stands at a group's gate, only its slices run, and never beside a slice of other work.
-PAST_GATE = """coalesce((SELECT CASE WHEN g.staging_until IS NULL THEN g.fanout ELSE 'staging' END
-                         FROM gates g WHERE g.grp = s.grp ORDER BY g.seq LIMIT 1), s.replay) = s.replay"""
-CLAIMABLE = f"""FROM slices s WHERE state = 'ready' AND due <= :now AND grp || '' IN :groups AND {PAST_GATE}
-    AND NOT EXISTS (SELECT 1 FROM slices r
-                    WHERE r.state = 'running' AND r.grp || '' = s.grp AND r.replay <> s.replay)"""
-_LOOKS = 20
+_MOST_SLICES = 500
 
 
-@dataclass
-class Claim:
+class Holder(NamedTuple):
+    """Who holds a claim, and for how many seconds after its worker's last heartbeat."""
+
     epoch: int
-    _piece: Slice
-    retried: str
-    """It changes with each `retry` and `replay`, which is when a runner looks for changed code."""
+    worker: str
+    runner: str
+    lease: float
 
-    @property
-    def place(self) -> Place:
-        return self._piece.place
+
+class Demand(NamedTuple):
+    """A runner's wish for about this many jobs of a group. With none, it only asks whether there are any."""
+
+    group: str
+    jobs: int
+    concurrency: int
+    batch: int | None
+    lease: float
+
+
+class ClaimedSlice:
+    """A slice as its runner sees it."""
+
+    def __init__(self, held: Slice, *, is_rearranged: bool = False, is_closed: bool = False) -> None:
+        self._slice = held
+        self.id: int = held.id
+        self.partition: Partition = held.partition
+        self.sharing: Sharing = held.sharing
+        self.parts = held.split.parts if held.split else ()
+        """The last offset of each part of a failed batch, which runs by itself."""
+        self.is_rearranged = is_rearranged
+        """It has changed by more than the end of jobs that were done."""
+        self.is_closed = is_closed
+        """None of its jobs may start. The runner has it only for those in flight."""
 
     @property
     def messages(self) -> list[Message]:
-        return self._piece.messages
+        return self._slice.messages
 
-    @property
-    def attempt(self) -> int:
-        """How often the first job has started before."""
-        return int(self._piece.job["attempt"])
+    def plan_of(self, message: Message) -> bytes | None:
+        """Give the stored route plan of a job whose handler has run, and whose routes go on."""
+        return self._slice.first_job.plan if message.offset == self._slice.low else None
 
-    @property
-    def plan(self) -> bytes | None:
-        """Set when the first job's handler has run, and its routes go on."""
-        plan: bytes | None = self._piece.job["plan"]
-        return plan
+
+@dataclass
+class Claimed:
+    slices: list[ClaimedSlice]
+    """All of one group, in the order in which they are to run."""
+    ready: set[str]
+    """The groups that may have more."""
+    code_version: int
+    """It changes with each `retry` and `replay`, which is when a runner looks for edited handlers."""
+
+
+def runner_lock(runner: str) -> str:
+    """Name the lock that keeps a transaction whose answer was lost from committing after the next one."""
+    return f"runner {runner}"
+
+
+def may_run() -> ColumnElement[bool]:
+    """Say that a slice is first in its queue, waits only for time, and is past its group's barrier."""
+    return and_(
+        SLICES.c.state == SliceState.READY,
+        SLICES.c.group_name == GROUPS.c.name,
+        SLICES.c.replay == GROUPS.c.replay,
+    )
+
+
+def is_running() -> ColumnElement[bool]:
+    return SLICES.c.epoch.is_not(None)
+
+
+def _groups_with_work() -> Select[str, str, int]:
+    other = SLICES.alias("other")
+    beside = select(other).where(
+        other.c.epoch.is_not(None), other.c.group_name == GROUPS.c.name, other.c.replay != GROUPS.c.replay
+    )
+    # A subquery with an order and a limit stops at its first row, where a join might read them all.
+    first_due = select(SLICES.c.due).where(may_run()).order_by(SLICES.c.due).limit(1).scalar_subquery()
+    return select(GROUPS.c.name, GROUPS.c.replay, GROUPS.c.code_version).where(
+        among(GROUPS.c.name, P.groups),
+        first_due <= P.now,
+        or_(GROUPS.c.replay == "", ~beside.exists()),  # a replay never runs beside the group's other work
+    )
+
+
+def ready_groups(tx: Tx, groups: Sequence[str]) -> list[Row]:
+    """Find the groups among these that have a slice to claim now."""
+    return tx.all(_groups_with_work, groups=list(groups))
+
+
+def claim(tx: Tx, holder: Holder, demands: Sequence[Demand], *, is_new: bool) -> Claimed | None:
+    """Claim the slices that have waited longest, for the first demand that has any.
+
+    None if the claim is lost.
+    """
+    groups = {row.name: row for row in ready_groups(tx, [demand.group for demand in demands])}
+    ready = set(groups)
+    for demand in demands:
+        if demand.group not in ready or not demand.jobs:
+            continue
+        rows, has_more = _longest_waiting(tx, demand, groups[demand.group].replay)
+        if not rows:  # other runners are claiming them
+            ready.remove(demand.group)
+            continue
+        lease = min(holder.lease, demand.lease)
+        if not is_new and not tx.value(
+            lambda: (
+                update(CLAIMS)
+                .where(CLAIMS.c.epoch == P.epoch)
+                .values(lease=P.lease)
+                .returning(CLAIMS.c.epoch)
+            ),
+            epoch=holder.epoch,
+            lease=lease,
+        ):
+            return None
+        taken, has_moved_any = _take(tx, holder.epoch, demand, rows)
+        if taken and is_new:
+            tx.insert(CLAIMS, [holder._replace(lease=lease)._asdict()])
+        if not has_more and not has_moved_any:
+            ready.remove(demand.group)
+        return Claimed(list(map(ClaimedSlice, taken)), ready, groups[demand.group].code_version)
+    return Claimed([], ready, 0)
+
+
+def _longest_waiting(tx: Tx, demand: Demand, replay: str) -> tuple[list[Row], bool]:
+    """Lock enough slices for a demand, and tell whether the group may have more."""
+
+    def longest_waiting() -> Select[tuple[int]]:
+        is_due = SLICES.c.state == SliceState.READY, SLICES.c.replay == P.replay, SLICES.c.due <= P.now
+        rows = select(SLICES).where(SLICES.c.group_name == P.group, *is_due).order_by(SLICES.c.due)
+        return rows.limit(P.most).with_for_update(skip_locked=True)
+
+    found: list[Row] = []
+    jobs, most = 0, 1  # the first is often enough, and what is locked in vain is hidden from other runners
+    while True:
+        rows = tx.all(longest_waiting, group=demand.group, replay=replay, most=len(found) + most)
+        seen = {row.id for row in found}
+        for row in rows:
+            if row.id not in seen and jobs < demand.jobs:
+                found.append(row)
+                jobs += _jobs_in(row, demand)
+        if len(rows) < len(seen) + most:
+            return found, len(rows) > len(found)
+        if jobs >= demand.jobs or len(found) >= _MOST_SLICES:
+            return found, True
+        most = min(_MOST_SLICES - len(found), -(-(demand.jobs - jobs) * len(found) // jobs))
+
+
+def _jobs_in(row: Row, demand: Demand) -> int:
+    """Count the jobs or batches of a slice that could use a runner: at once, or else one after another."""
+    if demand.concurrency == 1:
+        return -(-int(row.size) // (demand.batch or 1))
+    return int(row.size) if row.sharing == Sharing.PARTITION and not demand.batch else 1
+
+
+def _take(tx: Tx, epoch: int, demand: Demand, rows: list[Row]) -> tuple[list[Slice], bool]:
+    """Put slices under an epoch. Gives those that are left of them, and whether messages went elsewhere."""
+    queues = Queues(tx)
+    taken = queues.load(sorted(rows, key=lambda row: row.id))
+    size = sum(each.size for each in taken)
+    make_runnable(queues, taken, find_busy=not demand.batch)
+    taken = [each for each in taken if each.size]
+    for each in taken:
+        each.move_to(SliceState.RUNNING)
+        each.epoch, each.since = epoch, tx.now
+        each.concurrency, each.batch = demand.concurrency, demand.batch or 0
+    queues.flush()
+    return taken, sum(each.size for each in taken) < size
+
+
+def make_runnable(queues: Queues, coming: list[Slice], *, find_busy: bool) -> None:
+    """Rid slices that are about to run of what is cancelled, and of keys that have a queue of their own."""
+    for each, offsets in cancelled.messages(queues.tx, coming).items():
+        queues.pass_over(each, offsets)
+    for each in coming:
+        if each.size and each.has_many_keys:
+            _hand_over_keys(queues, each, find_busy=find_busy)
+
+
+def _hand_over_keys(queues: Queues, shared: Slice, *, find_busy: bool) -> None:
+    if apart := queues.keys_apart(shared.partition, lambda: shared.messages, find_busy=find_busy):
+        queues.hand_over(shared, lambda message: message.key in apart)
 
 
 def ask_for_fresh_code(tx: Tx) -> None:
     """Have each runner look for edited handlers before its next job."""
-    tx.run("UPDATE meta SET value = :value WHERE name = 'retried'", value=secrets.token_hex(8))
-
-
-def any_ready(tx: Tx, groups: list[str]) -> bool:
-    return bool(tx.value(f"SELECT 1 {CLAIMABLE} LIMIT 1", groups=groups))
-
-
-def any_in(tx: Tx, group: str, *states: str) -> bool:
-    sql = "SELECT 1 FROM slices WHERE state IN :states AND grp || '' = :grp LIMIT 1"
-    return bool(tx.value(sql, states=list(states), grp=group))
-
-
-def claim(tx: Tx, worker: str, runner: str, steps: Mapping[str, Step]) -> Claim | bool:
-    """The slice that has waited longest; or else whether it is worth asking again at once."""
-    retried = "(SELECT value FROM meta WHERE name = 'retried') AS retried"
-    for _ in range(_LOOKS):
-        if not (row := tx.one(f"SELECT s.*, {retried} {CLAIMABLE} ORDER BY due LIMIT 1", groups=list(steps))):
-            return False
-        step, piece = steps[row.grp], Slice(tx, row)
-        drop_cancelled(piece)
-        if row.sharing == Sharing.PARTITION:
-            apart = slices.keys_apart(tx, piece.place, lambda: piece.messages, busy=not step.batch)  # noqa: B023
-            if apart:
-                piece.hand_over(lambda message: message.key in apart)  # noqa: B023
-        epoch = secrets.randbits(52) + 1
-        piece.save(
-            state="running", epoch=epoch, worker=worker, runner=runner, lease=step.lease, since=tx.now, stop=0
-        )
-        if not piece.is_empty:
-            return Claim(epoch, piece, row.retried)
-    return True
-
-
-def doomed(piece: Slice) -> set[int]:
-    """The offsets of the messages that a cancel or a skip has overtaken."""
-    tx, place = piece.tx, piece.place
-    any_halt = "EXISTS (SELECT 1 FROM fanouts WHERE halt > 0)"
-    if not tx.value(f"SELECT {any_halt} OR EXISTS (SELECT 1 FROM drops WHERE grp = :grp)", grp=place.grp):
-        return set()
-    messages = piece.messages
-    if place.replay:
-        return {message.offset for message in messages} if fanouts.halted(tx, [place.replay]) else set()
-    halted = fanouts.halted(tx, {m.fanout for m in messages if m.fanout})
-    # Another client's record has a run only once it has started.
-    lone = {m.offset: place.run_id(m) for m in messages if not m.fanout and (m.run or m is messages[0])}
-    runs = fanouts.cancelled(tx, lone.values())
-    offsets = {m.offset for m in messages if m.fanout in halted or lone.get(m.offset) in runs}
-    here = {"grp": place.grp, "topic": place.topic, "part": place.part}
-    for upto, key in tx.all(
-        "SELECT upto, key FROM drops WHERE grp = :grp AND topic = :topic AND part = :part", **here
-    ):
-        offsets.update(m.offset for m in messages if m.offset < upto and key in (None, m.key))
-    return offsets
-
-
-def drop_cancelled(piece: Slice) -> int:
-    offsets = doomed(piece)
-    return piece.pass_over(lambda message: message.offset in offsets) if offsets else 0
-
-
-def held(tx: Tx, epoch: int, known: list[Message] | None = None) -> Slice | None:
-    """The slice of a claim, with its finished jobs counted. None if the claim is lost.
-
-    The update waits for a record of progress that is under way, and keeps out the next one.
-    """
-    row = tx.one("UPDATE slices SET stop = stop WHERE epoch = :epoch RETURNING *", epoch=epoch)
-    if not row:
-        return None
-    piece = Slice(tx, row, None if row.stop else known)
-    piece.settle()
-    return piece
-
-
-def release(piece: Slice, *, slow: bool = False, pause: float = 0, started: bool = False) -> None:
-    """End a turn. Slow jobs of many keys are spread out if other runners would have nothing to do."""
-    tx = piece.tx
-    if slow and piece.row.sharing == Sharing.PARTITION and not any_ready(tx, [piece.place.grp]):
-        piece.hand_over(_can_leave)
-    piece.job["attempt"] += started
-    piece.release(due=tx.now + pause)
-    if piece.row.stop:
-        fanouts.end_cancelled(tx)
-
-
-def _can_leave(message: Message) -> bool:
-    return message.problem is None
-
-
-def make_way(tx: Tx, epoch: int, position: int, *, batch: bool) -> None:
-    """A job takes long: count the jobs before it, and let the other keys of its slice go to other runners."""
-    if not tx.value("SELECT 1 FROM slices WHERE epoch = :epoch AND pos <= :pos", epoch=epoch, pos=position):
-        return
-    piece = held(tx, epoch)
-    assert piece
-    piece.settle(position)
-    if batch or piece.row.sharing != Sharing.PARTITION or piece.row.pos > position:
-        piece.save()
-        return
-    first = piece.messages[0]
-    piece.hand_over(
-        lambda message: message is not first and (message.key is None or message.key != first.key)
-    )
-    piece.save(
-        queue=piece.place.own_queue(first),
-        sharing=int(Sharing.ONE_KEY),
-        stop=piece.row.stop or int(fanouts.Stop.SOON),
-    )
-    slices.promote(tx, piece.place.grp, piece.row.queue)
-
-
-def take_back(tx: Tx, where: str, **values: Any) -> int:
-    """Free the slices of runners that are gone. Their jobs run again, and spend no retry."""
-    epochs = tx.column(f"SELECT epoch FROM slices s WHERE state = 'running' AND {where}", **values)
-    for epoch in epochs:
-        if piece := held(tx, epoch):
-            release(piece, started=piece.job["plan"] is None)
-    return len(epochs)
+    tx.run(lambda: update(GROUPS).values(code_version=GROUPS.c.code_version + 1))

@@ -1,13 +1,31 @@
-"""Where the ledger is, so that a copy does not act as the original."""
+"""Where the ledger is and which bus is its own, so that no other ledger, and no copy, acts in its place."""
 
 from pathlib import Path
 
-from sqlalchemy import make_url
+from sqlalchemy import column, func, make_url, select, table, update
 
-from tokenbus.backends.ledger.connection import Tx
+from tokenbus.backends.ledger.tables import CLAIMS, META, WORKERS
+from tokenbus.backends.ledger.transaction import P, Tx
 from tokenbus.backends.processes import Identity
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import UsageError
+
+
+def _meta(tx: Tx) -> dict[str, str]:
+    return dict(tx.all(lambda: select(META)))
+
+
+def _remember(tx: Tx, values: dict[str, str]) -> None:
+    tx.upsert(META, [{"name": name, "value": value} for name, value in values.items()], replacing=("value",))
+
+
+def bus_identity(tx: Tx) -> str | None:
+    """Give the identity of the topic in which this ledger was last found to own the namespace."""
+    return _meta(tx).get("bus")
+
+
+def remember_bus(tx: Tx, identity: str) -> None:
+    _remember(tx, {"bus": identity})
 
 
 def _file(url: str) -> str | None:
@@ -16,23 +34,19 @@ def _file(url: str) -> str | None:
 
 def _here(tx: Tx, config: Config) -> dict[str, str]:
     return {
-        "ledger_location": _file(config.ledger_url) or tx.value("SELECT current_database()"),
+        "ledger_location": _file(config.ledger_url) or tx.value(lambda: select(func.current_database())),
         "bus_location": _file(config.bus_url) or "kafka",
     }
 
 
-def _stored(tx: Tx) -> dict[str, str]:
-    return dict(tx.all("SELECT name, value FROM meta WHERE name IN ('ledger_location', 'bus_location')"))
-
-
-def has_changed(tx: Tx, config: Config) -> bool:
+def has_moved(tx: Tx, config: Config) -> bool:
     """Tell whether the ledger is new, or was last used in another place."""
-    return _stored(tx) != _here(tx, config)
+    return not _here(tx, config).items() <= _meta(tx).items()
 
 
 def adopt(tx: Tx, config: Config) -> None:
     """Record the ledger's place. Refuse a copy that would share its bus with the original."""
-    stored, here = _stored(tx), _here(tx, config)
+    stored, here = _meta(tx), _here(tx, config)
     original = stored.get("ledger_location")
     if original != here["ledger_location"]:
         if original and stored["bus_location"] == here["bus_location"] and _exists(tx, config, original):
@@ -42,13 +56,18 @@ def adopt(tx: Tx, config: Config) -> None:
                 "To go on with this copy, stop the original's workers and rename or delete the original"
             )
         # These processes may work for the original, so nobody here may end them or their sessions.
-        tx.run("UPDATE workers SET host = ''")
-        tx.run("UPDATE slices SET runner = :nobody WHERE state = 'running'", nobody=str(Identity("", 0, 0)))
-    rows = [{"name": name, "value": value} for name, value in here.items()]
-    tx.insert("meta", *rows, conflict="ON CONFLICT (name) DO UPDATE SET value = :value")
+        tx.run(lambda: update(WORKERS).values(host=""))
+        for epoch in tx.column(lambda: select(CLAIMS.c.epoch)):
+            tx.update(CLAIMS.c.epoch, {epoch: {"runner": str(Identity("", epoch, 0))}})
+    _remember(tx, here)
 
 
 def _exists(tx: Tx, config: Config, location: str) -> bool:
     if here := _file(config.ledger_url):
         return Path(location).exists() and not Path(location).samefile(here)
-    return bool(tx.value("SELECT 1 FROM pg_database WHERE datname = :name", name=location))
+    return bool(
+        tx.value(
+            lambda: select(func.count()).select_from(table("pg_database")).where(column("datname") == P.name),
+            name=location,
+        )
+    )

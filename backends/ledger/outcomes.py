@@ -1,191 +1,197 @@
-"""A job that cannot finish now waits for a route, retries, holds its key, or becomes a dead letter."""
+"""Applying outcomes to the slices of one claim: counts, fan-outs, failures, and keys that have to wait."""
 
-from dataclasses import dataclass
-from itertools import groupby
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 
-from msgspec import json
+from msgspec import msgpack
+from msgspec.structs import replace
+from sqlalchemy import delete, select
 
-from tokenbus.backends.ledger import claims, fanouts, slices
-from tokenbus.backends.ledger.connection import Tx
-from tokenbus.backends.ledger.slices import Piece, Sharing, Slice
-from tokenbus.contracts import limits, variables
-from tokenbus.contracts.config import Config
-from tokenbus.contracts.fanout import Answer, FanOut, Target, derive_id
-from tokenbus.contracts.messages import Kind, Message
-from tokenbus.contracts.profile import Step
-from tokenbus.contracts.text import printable, shorten
+from tokenbus.backends.ledger import cancelled, failures, fanouts, files, runs
+from tokenbus.backends.ledger.progress import Progress
+from tokenbus.backends.ledger.queues import Queues
+from tokenbus.backends.ledger.slices import Slice
+from tokenbus.backends.ledger.tables import OUTCOMES
+from tokenbus.backends.ledger.transaction import P, Tx
+from tokenbus.contracts import limits
+from tokenbus.contracts.fanout import Answer, FanOut, Plan
+from tokenbus.contracts.messages import Message
+from tokenbus.contracts.outcomes import Done, Failed, Interrupted, Outcome, Routing
+from tokenbus.contracts.plan import Verdict, follow
+from tokenbus.contracts.protocol import JobFailed
+from tokenbus.contracts.states import Halt, SliceState
+from tokenbus.contracts.text import shorten
 
-_LONGEST_WAIT = 86_400
-Told = dict[str, Any]
-"""What the log says of a failure."""
-
-
-@dataclass
-class Failed:
-    error: str
-    traceback: str | None = None
-    span: int = 1
-    """The size of the batch."""
+_decode = msgpack.Decoder(list[Outcome]).decode
 
 
-def _safe(config: Config, text: str, limit: int) -> str:
-    # Twice, so that the first cut saves work and the second cannot show half a password.
-    return shorten(printable(config.redact(shorten(text, 4 * limit))), limit)
-
-
-def _describe(piece: Slice) -> None:
-    first = piece.messages[0]
-    piece.job |= {
-        "job": piece.place.job_id(first),
-        "job_run": piece.place.run_id(first),
-        "job_key": first.key,
-    }
-
-
-def _record(piece: Slice, entry: dict[str, Any]) -> None:
-    first, place = piece.messages[0], piece.place
-    row = {"job": piece.job["job"], "run": piece.job["job_run"], "grp": place.grp, "happened": piece.tx.now}
-    row |= {"fanout": place.replay or first.fanout, "counter": first.counter}
-    piece.tx.insert("failures", row | entry, conflict="ON CONFLICT DO NOTHING")
-
-
-def _set_aside(piece: Slice, *, in_place: bool, **changes: Any) -> None:
-    """Give the first job a new state, in a queue where it stops only its own key."""
-    first, tx = piece.messages[0], piece.tx
-    if in_place or piece.row.sharing != Sharing.PARTITION:
-        piece.release(since=tx.now, **changes)
-        return
-    moved = piece.hand_over(
-        lambda message: message is first or (first.key is not None and message.key == first.key)
+def recorded(tx: Tx, epoch: int) -> list[Outcome]:
+    """Read the outcomes that a claim has recorded and not applied, in order."""
+    bodies = tx.column(
+        lambda: select(OUTCOMES.c.body).where(OUTCOMES.c.epoch == P.epoch).order_by(OUTCOMES.c.seq),
+        epoch=epoch,
     )
-    assert moved
-    tx.update("slices", moved, since=tx.now, **changes)
-    piece.release()
+    return [outcome for body in bodies for outcome in _decode(body)]
 
 
-def wait(piece: Slice, plan: bytes, fanout_id: str) -> None:
-    """The job's key waits for a synchronous route, and no process does."""
-    _describe(piece)
-    piece.job |= {"plan": plan, "waits_for": fanout_id, "fails": None}
-    _set_aside(piece, in_place=False, state="waiting")
+def forget(tx: Tx, epoch: int) -> None:
+    tx.run(lambda: delete(OUTCOMES).where(OUTCOMES.c.epoch == P.epoch), epoch=epoch)
 
 
-def fail(piece: Slice, config: Config, step: Step, failed: Failed) -> Told | None:
-    """Record a failed attempt of the slice's first job, and end the claim."""
-    tx, first, place = piece.tx, piece.messages[0], piece.place
-    source = fanouts.get(tx, first.fanout)
-    direct = source if source and source.target.group == place.grp and not place.replay else None
-    given_up = direct and direct.closes and fanouts.is_cancelled(tx, direct.run, direct.closes)
-    if given_up or first.offset in claims.doomed(piece):
-        piece.pass_over(lambda message: message is first)
-        piece.release()
+def messages_of(held: Slice, outcomes: Iterable[Outcome]) -> list[Message]:
+    """Give the messages of a slice that these outcomes are about, in order."""
+    offsets, batches = set[int](), list[Message]()
+    for outcome in outcomes:
+        if outcome.first == outcome.last:
+            offsets.add(outcome.first)
+        else:
+            batches += held.between(outcome.first, outcome.last)
+    if not offsets:
+        return batches
+    offsets.update(message.offset for message in batches)
+    return [message for message in held.messages if message.offset in offsets]
+
+
+class Application:
+    """One transaction's work on outcomes. One whose job has left the claim is ignored."""
+
+    def __init__(self, queues: Queues, held: Sequence[Slice]) -> None:
+        self._queues, self._tx, self._progress = queues, queues.tx, queues.tx.pending(Progress)
+        self._held = {each.id: each for each in held}
+        self.cancelled = cancelled.messages(self._tx, [each for each in held if each.has_cancelled])
+        """By slice, the offsets that a cancel has overtaken."""
+        self.rearranged: set[Slice] = set()
+        self.failures: list[JobFailed] = []
+        self.done, self.failed = Counter[str](), Counter[str]()
+        self.has_started_cancelled = False
+        self._cancelled_runs: set[str] = set()
+        self._halts: dict[str, Halt] = {}
+
+    def apply(self, outcomes: Iterable[Outcome]) -> None:
+        own = [outcome for outcome in outcomes if outcome.slice in self._held]
+        self._look_for_cancels([each for each in own if isinstance(each, Done | Routing) and each.plans])
+        done: dict[int, list[Outcome]] = defaultdict(list)
+        others: dict[tuple[int, int], tuple[Outcome, Verdict]] = {}
+        holders: list[str] = []
+        for outcome in own:
+            if type(outcome) is Done and not outcome.plans:
+                done[outcome.slice].append(outcome)
+            elif (outcome.slice, outcome.first) not in others:  # a runner's own word on a job comes first
+                verdict = self._follow_plans(outcome, holders)
+                if verdict is None:
+                    done[outcome.slice].append(outcome)
+                else:
+                    others[outcome.slice, outcome.first] = outcome, verdict
+        files.release(self._tx, holders)
+        for slice_id, each in done.items():
+            self._finish(self._held[slice_id], each)
+        self._interrupt([outcome for outcome, _ in others.values() if isinstance(outcome, Interrupted)])
+        for outcome, verdict in others.values():
+            if not isinstance(outcome, Interrupted):
+                self._stop(outcome, verdict)
+
+    def _planned(self, outcome: Done | Routing) -> list[tuple[Message, Plan]]:
+        plans, messages = outcome.plans or {}, self._held[outcome.slice].between(outcome.first, outcome.last)
+        return [(message, plans[message.offset]) for message in messages if message.offset in plans]
+
+    def _look_for_cancels(self, planned: list[Done | Routing]) -> None:
+        if not planned or not cancelled.is_anything(self._tx):
+            return
+        jobs = [
+            (self._held[each.slice].partition, message)
+            for each in planned
+            for message, _ in self._planned(each)
+        ]
+        self._cancelled_runs = runs.cancelled(
+            self._tx, {partition.run_id(message) for partition, message in jobs}
+        )
+        sources = {partition.replay or message.fanout for partition, message in jobs}
+        self._halts = fanouts.halts(self._tx, filter(None, sources))
+
+    def _is_cancelled(self, held: Slice, message: Message) -> bool:
+        if self._halts.get(held.partition.replay or message.fanout or "") == Halt.CANCELLED:
+            return True
+        return bool(self._cancelled_runs) and held.partition.run_id(message) in self._cancelled_runs
+
+    def _follow_plans(self, outcome: Outcome, holders: list[str]) -> Verdict | None:
+        """Start an outcome's fan-outs.
+
+        None if its jobs are done; they are then added to the `holders` of files.
+        """
+        if isinstance(outcome, Failed | Interrupted):
+            return Verdict()
+        held, planned = self._held[outcome.slice], self._planned(outcome)
+        for message, plan in planned:
+            is_cancelled = self._is_cancelled(held, message)
+            verdict = self._follow(plan, is_cancelled=is_cancelled)
+            if (verdict.error or verdict.waits_for) and not is_cancelled:
+                return verdict
+            if plan.results and (source := fanouts.get(self._tx, message.fanout)) and source.finalizes:
+                fanouts.add_results(self._tx, source.finalizes, plan.results)
+        if any(plan.void for _, plan in planned):  # rolled back, for a job that is cancelled by now
+            overtaken = {message.offset for message, _ in planned if self._is_cancelled(held, message)}
+            self.cancelled.setdefault(held, set()).update(overtaken)
+            return Verdict()
+        holders += [held.partition.job_id(message) for message, _ in planned]
         return None
 
-    _describe(piece)
-    job, error = piece.job, _safe(config, failed.error, limits.ERROR_CHARACTERS)
-    job |= {
-        "attempt": job["attempt"] + 1,
-        "spent": job["spent"] + 1,
-        "span": min(failed.span, len(piece.messages)),
-    }
-    traceback = failed.traceback and _safe(config, failed.traceback, limits.TRACEBACK_CHARACTERS)
-    entry = {"attempt": job["attempt"], "error": error, "traceback": traceback}
-    _record(piece, entry)
-    slices.tick(tx, place.grp, failed=1)
+    def _follow(self, plan: Plan, *, is_cancelled: bool) -> Verdict:
+        def send(fanout: FanOut) -> Answer | None:
+            self._progress.start(fanout, is_cancelled=is_cancelled)
+            self.has_started_cancelled |= is_cancelled
+            if is_cancelled or not fanout.waited_for:
+                return Answer()
+            self._progress.advance()  # one with no calls is answered at once
+            return fanouts.answer(self._tx, fanout.id)
 
-    told = {"profile": step.name, "run": job["job_run"], "job": job["job"], "counter": first.counter or None}
-    told |= entry
+        return follow(plan, send)
 
-    in_place = bool(step.batch) or first.kind == Kind.LOSS
-    if first.problem is None and job["spent"] <= step.retries:
-        due = tx.now + min(step.retry_delay * 2 ** min(job["spent"] - 1, 60), _LONGEST_WAIT)
-        resume_route(tx, job["waits_for"], due)
-        _set_aside(piece, in_place=in_place, state="ready", due=due)
-        return told | {"state": "retrying"}
+    def _finish(self, held: Slice, outcomes: list[Outcome]) -> None:
+        if not (messages := messages_of(held, outcomes)):
+            return
+        if held.split:
+            held.split = replace(held.split, has_succeeded=True)
+        held.remove(messages)
+        self._progress.count(held.partition, messages, is_done=True)
+        self.done[held.partition.group] += len(messages)
 
-    if step.alert and not (source and source.role == "alert"):
-        fanouts.start(tx, _alert(piece, Target.of(config.step(step.alert)), step, source, error))
-    # Later calls of a synchronous route must not run, so its failed call always holds its key.
-    job["fails"] = direct and (direct.closes or (direct.id if direct.waited_for else None))
-    if direct and job["fails"]:
-        where = "" if direct.closes else f"call {first.counter} of {direct.total} failed: "
-        fanouts.reply(tx, job["fails"], Answer(where + error, None if direct.closes else first.counter))
-    goes_on = step.on_failure == "continue" and first.kind != Kind.LOSS and not _is_waited_for(piece)
-    if goes_on or first.kind == Kind.UNREADABLE:
-        _bury(piece, entry)
-        return told | {"state": "dead"}
-    _set_aside(piece, in_place=in_place, state="failed")
-    return told | {"state": "held"}
+    def _interrupt(self, outcomes: list[Interrupted]) -> None:
+        companies: dict[Slice, dict[int, int]] = defaultdict(dict)
+        for outcome in outcomes:
+            self.rearranged.add(held := self._held[outcome.slice])
+            for message in held.between(outcome.first, outcome.last) if outcome.has_started else ():
+                companies[held][message.offset] = outcome.company
+        for held, by_offset in companies.items():
+            held.count_attempts(by_offset)
 
+    def _stop(self, outcome: Outcome, verdict: Verdict) -> None:
+        """Act on a job that has failed, or has to wait for a route."""
+        held = self._held[outcome.slice]
+        if held.state != SliceState.RUNNING or not (messages := held.between(outcome.first, outcome.last)):
+            return
+        self.rearranged.add(held)
+        offsets = {message.offset for message in messages}
+        if overtaken := offsets & self.cancelled.get(
+            held, set()
+        ):  # the rest of a batch runs again without them
+            held.count_attempts(dict.fromkeys(offsets, 0))
+            self._queues.pass_over(held, overtaken)
+        elif isinstance(outcome, Failed):
+            self._fail(held, outcome, None)
+        elif isinstance(outcome, Routing):
+            route = (outcome.plans[outcome.first], verdict.waits_for) if verdict.waits_for else None
+            if verdict.error:
+                error = shorten(verdict.error, limits.ERROR_CHARACTERS)
+                self._fail(
+                    held, Failed(held.id, outcome.first, outcome.last, error, None, outcome.policy), route
+                )
+            elif route:
+                failures.wait(self._queues, held, messages[0], *route)
 
-def _is_waited_for(piece: Slice) -> bool:
-    names = {message.fanout for message in piece.messages[: piece.job["span"]]}
-    sources = () if piece.place.replay else (fanouts.get(piece.tx, name) for name in names)
-    return any(s and s.target.group == piece.place.grp and (s.waited_for or s.closes) for s in sources)
-
-
-def _bury(piece: Slice, entry: dict[str, Any]) -> None:
-    """A batch becomes a dead letter for each run in it, so that each can be shown and freed."""
-    tx, place, span, job = piece.tx, piece.place, piece.job["span"], dict(piece.job)
-    queue = place.queue(b"d", job["job"].encode())
-    runs = groupby(piece.messages[:span], lambda message: message.fanout and place.run_id(message))
-    first = piece.move([Piece(queue, list(messages)) for _, messages in runs], piece.messages[span:])
-    for row in tx.all("SELECT * FROM slices WHERE id >= :first", first=first):
-        grave = Slice(tx, row)
-        grave.job = job | {"span": row.size}
-        _describe(grave)
-        grave.save(state="dead", since=tx.now)
-        _record(grave, entry)
-    piece.release()
-    if piece.place.replay:
-        slices.lift_gate(piece.tx, piece.place.replay)
-
-
-def _alert(piece: Slice, target: Target, step: Step, source: FanOut | None, error: str) -> FanOut:
-    first: Message = piece.messages[0]
-    source = source or FanOut(id="", run="", target=target, awaited=False)
-    told = dict(source.overrides)
-    if source.token_variable:
-        told[source.token_variable] = first.token
-    if source.counter_variable:
-        told[source.counter_variable] = first.counter
-    told |= variables.handed_on({"profile": step.owner, "token": first.token, "error": error})
-    return FanOut(
-        id=derive_id(piece.job["job"], "alert", piece.job["attempt"]),
-        run=piece.job["job_run"],
-        target=target,
-        role="alert",
-        caller=step.name,
-        depth=source.depth,
-        awaited=bool(piece.place.replay) or (source.awaited and source.target.group == piece.place.grp),
-        headers=[(name, value) for name, value in first.headers if name == "traceparent" and value],
-        variables=json.encode(variables.handed_on(json.decode(source.variables)) | told),
-        lists={name: listed for name, listed in source.lists.items() if name not in told},
-    )
-
-
-def free(tx: Tx, row: Any, due: float, *, single: bool = False) -> None:
-    """Let a failed job run again, with its retries renewed."""
-    if row.fails:
-        tx.update("fanouts", row.fails, answered=0)
-    resume_route(tx, row.waits_for, due)
-    if row.state != "dead":
-        tx.update("slices", row.id, state="ready", due=due, spent=0, fails=None)
-        return
-    # A dead letter has lost its place, and must not run beside its key's newer jobs.
-    piece = Slice(tx, row)
-    piece.job["spent"] = 0
-    queue = piece.place.single_queue if single else piece.place.shared_queue
-    piece.move([Piece(queue, piece.messages, Sharing.SINGLE_INSTANCE if single else Sharing.PARTITION)], [])
-    piece.save()
-
-
-def failed_calls(tx: Tx, fanout_id: str) -> list[Any]:
-    return list(tx.all("SELECT * FROM slices WHERE fails = :id AND state = 'failed'", id=fanout_id))
-
-
-def resume_route(tx: Tx, fanout_id: str | None, due: float) -> None:
-    """A caller's retry goes on from the call that failed."""
-    for row in failed_calls(tx, fanout_id) if fanout_id else ():
-        free(tx, row, due)
+    def _fail(self, held: Slice, failed: Failed, route: tuple[Plan, str] | None) -> None:
+        failure = failures.Failure(self._queues, held, failed, route)
+        if failure.is_given_up():
+            self._queues.pass_over(held, {failed.first})
+        else:
+            self.failures.append(failure.record())
+            self.failed[held.partition.group] += 1

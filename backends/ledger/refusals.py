@@ -1,19 +1,17 @@
 """What the bus has refused: fan-outs that it will not take, and topics that a group may not read.
 
-A refused fan-out stays in the outbox until it is retried, skipped or cancelled. Its cause is a row of
-`failures`, whose job is the fan-out's id. A refused subscription is a note that belongs to no run.
+A refused fan-out stays in the outbox until it is retried, skipped or cancelled, and holds its key there.
 """
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tokenbus.backends.ledger import fanouts, history, outbox
-from tokenbus.backends.ledger.connection import Tx
+from sqlalchemy import Select, func, or_, select, update
 
-_REFUSED = f"f.unsent = 1 AND f.sender = '{outbox.REFUSED}'"
-_WITH_CAUSE = f"""FROM fanouts f JOIN failures x ON x.job = f.id
-    WHERE {_REFUSED} AND x.attempt = (SELECT max(attempt) FROM failures WHERE job = f.id)"""
-_NO_RUN = ""
+from tokenbus.backends.ledger import outbox, subscribers
+from tokenbus.backends.ledger.progress import Progress
+from tokenbus.backends.ledger.tables import FANOUTS, OUTBOX, SUBSCRIPTIONS
+from tokenbus.backends.ledger.transaction import P, Row, Tx, among
 
 
 class RefusedSend(NamedTuple):
@@ -24,6 +22,8 @@ class RefusedSend(NamedTuple):
     key: bytes | None
     total: int
     sent: int
+    lanes: int
+    lanes_ahead: dict[int, int]
     is_calls: bool
     """A profile counts its records, so none can be left out from among the others."""
     owner: str
@@ -34,31 +34,100 @@ class RefusedSend(NamedTuple):
     happened: float
     error: str
 
+    @classmethod
+    def of(cls, row: Row) -> "RefusedSend":
+        fanout = (
+            row.fanout,
+            row.run,
+            row.topic,
+            row.key,
+            row.total,
+            row.sent,
+            row.lanes,
+            outbox.lanes_ahead(row),
+        )
+        return cls(
+            *fanout,
+            bool(row.group_name),
+            row.owner,
+            row.refused_counter,
+            row.refusals,
+            row.refused,
+            row.refusal,
+        )
+
+    @property
+    def unsent(self) -> int:
+        """How many of the fan-out's records the bus does not have."""
+        ahead = sum(len(range(last, self.sent, -self.lanes)) for last in self.lanes_ahead.values())
+        return self.total - self.sent - ahead
+
+    @property
+    def to_skip(self) -> int:
+        """How many `skip` passes over: one event if only that was refused, else all that is unsent."""
+        return 1 if self.counter and not self.is_calls else self.unsent
+
 
 class RefusedRead(NamedTuple):
-    id: str
     group: str
     topic: str
     happened: float
     error: str
 
+    @property
+    def id(self) -> str:
+        return f"{self.group} {self.topic}"
 
-def refuse_send(tx: Tx, sending: outbox.Sending, owner: str, counter: int, error: str) -> bool:
+
+class Hold(NamedTuple):
+    """A fan-out to hold. Its fields are those of `RefusedSend`."""
+
+    sending: outbox.Sending
+    owner: str
+    counter: int
+    error: str
+
+
+def record_round(tx: Tx, sendings: list[outbox.Sending], holds: list[Hold]) -> list[str]:
+    """Note how far the bus has these fan-outs, and hold the refused ones. Gives the ids of those."""
+    outbox.record(tx, sendings)
+    return [hold.sending.fanout.id for hold in holds if _hold(tx, *hold)]
+
+
+def _hold(tx: Tx, sending: outbox.Sending, owner: str, counter: int, error: str) -> bool:
     """Hold a fan-out, and with it the later ones of its key. False if it has moved on in the meantime."""
-    fanout = sending.fanout
-    if not tx.value(
-        "UPDATE fanouts SET sender = :refused, sender_until = :never"
-        " WHERE id = :id AND unsent = 1 AND sent = :sent AND sender <> :refused RETURNING 1",
-        refused=outbox.REFUSED,
-        never=outbox.NEVER,
-        id=fanout.id,
-        sent=sending.sent,
-    ):
-        return False
-    attempts = tx.value("SELECT max(attempt) FROM failures WHERE job = :id", id=fanout.id) or 0
-    row = {"job": fanout.id, "attempt": attempts + 1, "grp": owner, "run": fanout.run, "fanout": fanout.id}
-    tx.insert("failures", row | {"counter": counter, "happened": tx.now, "error": error})
-    return True
+    return bool(
+        tx.value(
+            lambda: (
+                update(OUTBOX)
+                .where(
+                    OUTBOX.c.fanout == P.id,
+                    OUTBOX.c.refused.is_(None),
+                    select(FANOUTS).where(FANOUTS.c.id == P.id, FANOUTS.c.sent == P.sent).exists(),
+                )
+                .values(
+                    refused=P.now, refusals=OUTBOX.c.refusals + 1, refusal=P.error, refused_counter=P.counter
+                )
+                .values(owner=P.owner, sender=None, leased_until=0)
+                .returning(OUTBOX.c.seq)
+            ),
+            id=sending.fanout.id,
+            sent=sending.sent,
+            owner=owner,
+            counter=counter,
+            error=error,
+        )
+    )
+
+
+def _refused() -> Select[Any]:
+    own = [column for column in OUTBOX.c if column.name != "body"]
+    return (
+        select(*own, *FANOUTS.c["run", "total", "sent", "lanes", "group_name"])
+        .join_from(OUTBOX, FANOUTS, FANOUTS.c.id == OUTBOX.c.fanout)
+        .where(OUTBOX.c.refusals > 0, OUTBOX.c.refused.is_not(None))
+        .order_by(OUTBOX.c.seq)
+    )
 
 
 def sends(
@@ -70,119 +139,148 @@ def sends(
     id: str | None = None,
     limit: int | None = None,
 ) -> list[RefusedSend]:
-    """The refused fan-outs that match all that is given, oldest first."""
-    given = {"f.run = :run": run, "x.grp IN :owners": owners, "f.id = :id": id}
-    where = "".join(f" AND {test}" for test, value in given.items() if value)
-    if key is not None:
-        where += " AND f.key = :key"
-    rows = tx.all(
-        "SELECT f.id, f.run, f.topic, f.key, f.total, f.sent, f.grp IS NOT NULL AS is_calls, x.grp,"
-        f" x.counter, x.attempt, x.happened, x.error {_WITH_CAUSE}{where} ORDER BY f.seq"
-        + (f" LIMIT {limit}" if limit else ""),
-        run=run,
-        owners=list(owners),
-        key=key,
-        id=id,
-    )
-    return [RefusedSend(*row) for row in rows]
+    """List the refused fan-outs that match all that is given, oldest first."""
+    if not any_send(tx):
+        return []
+    given = [
+        (FANOUTS.c.run == P.run, run),
+        (among(OUTBOX.c.owner, P.owners), owners or None),
+        (OUTBOX.c.key == P.key, key),
+        (OUTBOX.c.fanout == P.id, id),
+    ]
+    statement = _refused().where(*(test for test, value in given if value is not None)).limit(limit)
+    return list(map(RefusedSend.of, tx.all(statement, run=run, owners=list(owners), key=key, id=id)))
 
 
-def count_sends(tx: Tx, owner: str) -> int:
-    return int(tx.value(f"SELECT count(*) {_WITH_CAUSE} AND x.grp = :owner", owner=owner))
-
-
-def holding(tx: Tx, fanout_id: str) -> RefusedSend | None:
-    """The refusal that holds this fan-out: its own, or that of an earlier one of its key."""
-    held_by = tx.value(f"SELECT {outbox.HELD_BY} FROM fanouts f WHERE id = :id AND unsent = 1", id=fanout_id)
-    return next(iter(sends(tx, id=held_by)), None) if held_by else None
-
-
-def holding_run(tx: Tx, run: str, limit: int) -> list[RefusedSend]:
-    """The refusals that hold fan-outs of this run, also those that it does not wait for."""
-    held = f"SELECT {outbox.HELD_BY} AS held_by, seq FROM fanouts f WHERE run = :run AND unsent = 1"
-    ids = tx.column(
-        f"SELECT held_by FROM ({held}) held WHERE held_by IS NOT NULL"
-        f" GROUP BY held_by ORDER BY min(seq) LIMIT {limit}",
-        run=run,
-    )
-    return [refused for fanout_id in ids for refused in sends(tx, id=fanout_id)]
-
-
-def delayed_keys(tx: Tx, topic: str) -> set[bytes]:
-    """The topic's keys with a fan-out that has been refused and is still unsent, retried or not."""
-    return set(
-        tx.column(
-            "SELECT DISTINCT key FROM fanouts f WHERE topic = :topic AND unsent = 1 AND key IS NOT NULL"
-            " AND EXISTS (SELECT 1 FROM failures WHERE job = f.id)",
-            topic=topic,
+def any_send(tx: Tx) -> bool:
+    return bool(
+        tx.value(
+            lambda: select(OUTBOX.c.seq).where(OUTBOX.c.refusals > 0, OUTBOX.c.refused.is_not(None)).limit(1)
         )
     )
 
 
-def unsent_records(tx: Tx, refused: RefusedSend) -> int:
-    """How many of the fan-out's records the bus does not have."""
-    lanes = tx.value("SELECT lanes FROM fanouts WHERE id = :id", id=refused.id) or 1
-    ahead = outbox.lanes_ahead(tx, refused.id).values()
-    return refused.total - refused.sent - sum(len(range(last, refused.sent, -lanes)) for last in ahead)
+def count_sends(tx: Tx, owner: str) -> int:
+    return int(
+        tx.value(
+            lambda: select(func.count()).where(
+                OUTBOX.c.refusals > 0, OUTBOX.c.refused.is_not(None), OUTBOX.c.owner == P.owner
+            ),
+            owner=owner,
+        )
+    )
+
+
+def holding(tx: Tx, fanout_id: str) -> RefusedSend | None:
+    """Find the refusal that holds this fan-out: its own, or that of an earlier one of its key."""
+    head = outbox.head_for(tx, fanout_id)
+    return next(iter(sends(tx, id=head.fanout)), None) if head and head.refused else None
+
+
+def holding_run(tx: Tx, run: str, limit: int) -> list[RefusedSend]:
+    """Find the refusals that hold fan-outs of this run, also those that it does not wait for."""
+
+    def heads() -> Select[str]:
+        joined, head = outbox.with_head_of_key()
+        unsent = select(FANOUTS.c.id).where(FANOUTS.c.run == P.run, FANOUTS.c.state != "done")
+        found = (
+            select(head.c.fanout)
+            .select_from(joined)
+            .where(OUTBOX.c.fanout.in_(unsent), head.c.refused.is_not(None))
+        )
+        return found.group_by(head.c.fanout).order_by(func.min(OUTBOX.c.seq)).limit(P.most)
+
+    ids = tx.column(heads, run=run, most=limit) if any_send(tx) else []
+    return [refused for fanout_id in ids for refused in sends(tx, id=fanout_id)]
+
+
+def delayed_keys(tx: Tx, topic: str) -> set[bytes]:
+    """Find the topic's keys with a fan-out that has been refused and is still unsent, retried or not."""
+    rows = tx.all(lambda: select(OUTBOX.c.topic, OUTBOX.c.key).where(OUTBOX.c.refusals > 0))
+    return {row.key for row in rows if row.topic == topic and row.key is not None}
 
 
 def records_behind(tx: Tx, refused: RefusedSend) -> int:
-    """The records of the later fan-outs of its key."""
+    """Count the records of the later fan-outs of its key."""
     if refused.key is None:
         return 0
-    later = """SELECT sum(total - sent) FROM fanouts
-               WHERE topic = :topic AND key = :key AND key IS NOT NULL AND unsent = 1 AND id <> :id"""
-    return int(tx.value(later, topic=refused.topic, key=refused.key, id=refused.id) or 0)
+    count = tx.value(
+        lambda: (
+            select(func.sum(FANOUTS.c.total - FANOUTS.c.sent))
+            .join_from(OUTBOX, FANOUTS, FANOUTS.c.id == OUTBOX.c.fanout)
+            .where(OUTBOX.c.topic == P.topic, OUTBOX.c.key == P.key, OUTBOX.c.fanout != P.id)
+        ),
+        topic=refused.topic,
+        key=refused.key,
+        id=refused.id,
+    )
+    return int(count or 0)
 
 
-def records_to_skip(tx: Tx, refused: RefusedSend) -> int:
-    """How many `skip` passes over: one event if only that was refused, else all that is unsent."""
-    return 1 if refused.counter and not refused.is_calls else unsent_records(tx, refused)
-
-
-def retry(tx: Tx, refused: RefusedSend) -> int:
-    tx.update("fanouts", refused.id, sender="", sender_until=0.0)
-    return 1
+def retry(tx: Tx, fanout_id: str) -> None:
+    tx.update(OUTBOX.c.fanout, {fanout_id: {"refused": None}})
 
 
 def skip(tx: Tx, refused: RefusedSend) -> int:
     """Pass over what was refused, so that the key goes on. Gives the number of records."""
-    count, unsent = records_to_skip(tx, refused), unsent_records(tx, refused)
-    lanes = tx.value(
-        "UPDATE fanouts SET skipped = skipped + :count, sender = '', sender_until = 0"
-        " WHERE id = :id RETURNING lanes",
-        id=refused.id,
-        count=count,
-    )
-    if count < unsent:
-        outbox.record_lanes(tx, refused.id, {(refused.counter - 1) % lanes: refused.counter})
+    change = tx.pending(Progress).changes[refused.id]
+    change.left_out += refused.to_skip
+    for group in subscribers.groups_of(tx, refused.id):
+        change.skipped[group] += refused.to_skip
+    if refused.to_skip < refused.unsent:
+        lane = (refused.counter - 1) % refused.lanes
+        outbox.store_lanes_ahead(tx, refused.id, refused.lanes_ahead | {lane: refused.counter})
+        retry(tx, refused.id)
     else:
-        tx.update("fanouts", refused.id, sent=refused.total - unsent, unsent=0, outbox=None)
-        fanouts.progress(tx, refused.id)
-    return count
+        change.sent, change.is_sent = (refused.total - refused.unsent, 0), True
+    return refused.to_skip
 
 
 def refuse_read(tx: Tx, group: str, topic: str, error: str) -> None:
-    history.note(tx, _NO_RUN, f"{group} {topic}", "refusal", error)
+    tx.run(
+        lambda: (
+            update(SUBSCRIPTIONS)
+            .where(SUBSCRIPTIONS.c.group_name == P.group, SUBSCRIPTIONS.c.topic == P.topic)
+            .values(refusal=P.error, refused=func.coalesce(SUBSCRIPTIONS.c.refused, P.now))
+        ),
+        group=group,
+        topic=topic,
+        error=error,
+    )
 
 
 def reads(tx: Tx, groups: Collection[str]) -> list[RefusedRead]:
-    """The subscriptions of these groups that the bus refused at the last try."""
-    rows = tx.all(
-        "SELECT n.id, s.grp, s.topic, n.written, n.body FROM notes n JOIN subscriptions s"
-        " ON n.id = s.grp || ' ' || s.topic WHERE n.run = :run ORDER BY n.id",
-        run=_NO_RUN,
+    """List the subscriptions of these groups that the bus refused at the last try."""
+    rows = tx.over(
+        lambda: select(*SUBSCRIPTIONS.c["group_name", "topic", "refused", "refusal"]).where(
+            among(SUBSCRIPTIONS.c.group_name, P.some), SUBSCRIPTIONS.c.refused.is_not(None)
+        ),
+        groups,
     )
-    return [RefusedRead(*row) for row in rows if row.grp in groups]
+    return sorted(RefusedRead(*row) for row in rows)
 
 
 def forget_reads(tx: Tx, groups: Collection[str], topic: str | None = None) -> None:
-    for refused in reads(tx, groups):
-        if topic in (None, refused.topic):
-            tx.run("DELETE FROM notes WHERE run = :run AND id = :id", run=_NO_RUN, id=refused.id)
+    tx.over(
+        lambda: (
+            update(SUBSCRIPTIONS)
+            .where(among(SUBSCRIPTIONS.c.group_name, P.some), SUBSCRIPTIONS.c.refused.is_not(None))
+            .where(SUBSCRIPTIONS.c.topic == func.coalesce(P.topic, SUBSCRIPTIONS.c.topic))
+            .values(refusal=None, refused=None)
+        ),
+        groups,
+        topic=topic,
+    )
 
 
 def any_stands(tx: Tx) -> bool:
-    sql = f"""SELECT EXISTS (SELECT 1 FROM fanouts f WHERE {_REFUSED})
-              OR EXISTS (SELECT 1 FROM notes WHERE run = :run)"""
-    return bool(tx.value(sql, run=_NO_RUN))
+    return bool(
+        tx.value(
+            lambda: select(
+                or_(
+                    select(OUTBOX.c.seq).where(OUTBOX.c.refusals > 0, OUTBOX.c.refused.is_not(None)).exists(),
+                    select(SUBSCRIPTIONS).where(SUBSCRIPTIONS.c.refused.is_not(None)).exists(),
+                )
+            )
+        )
+    )

@@ -1,112 +1,177 @@
-"""Queueing stored messages again. The group's gate keeps its other work waiting meanwhile."""
+"""Queueing stored messages again. The group's barrier keeps its other work waiting meanwhile."""
 
-from tokenbus.backends.ledger import claims, cursors, fanouts, files, slices
-from tokenbus.backends.ledger.connection import Tx
-from tokenbus.backends.ledger.fanouts import Stop
-from tokenbus.backends.ledger.slices import Place, Slice
+from sqlalchemy import delete, func, select, update
+
+from tokenbus.backends.ledger import (
+    admission,
+    barriers,
+    claims,
+    fanouts,
+    files,
+    outcomes,
+    queues,
+    runs,
+    settlements,
+    subscriptions,
+)
+from tokenbus.backends.ledger.partitions import Partition
+from tokenbus.backends.ledger.progress import Progress
+from tokenbus.backends.ledger.queues import Queues
+from tokenbus.backends.ledger.slices import Slice
+from tokenbus.backends.ledger.tables import BODIES, FANOUTS, REPLAY_BARRIERS, RUNS, SLICES
+from tokenbus.backends.ledger.transaction import P, Tx, among
 from tokenbus.contracts.errors import TokenbusError
 from tokenbus.contracts.fanout import FanOut
 from tokenbus.contracts.messages import Kind, Message
 from tokenbus.contracts.profile import Step
+from tokenbus.contracts.states import SliceState
 
 _LEASE = 30
 
 
-def begin(tx: Tx, replay: FanOut) -> None:
-    fanouts.start(tx, replay, root=True)
-    group = replay.target.topic
-    tx.insert("gates", {"grp": group, "fanout": replay.id, "staging_until": tx.now + _LEASE})
-    tx.run(
-        f"UPDATE slices SET stop = {Stop.SOON} WHERE state = 'running' AND grp = :grp AND stop = 0", grp=group
-    )
+def begin(tx: Tx, replay: FanOut, step: Step) -> None:
+    subscriptions.add_groups(tx, [step])
+    runs.begin(tx, replay.run)
+    tx.pending(Progress).start(replay)
+    barriers.put_up(tx, step.topic, replay.id, tx.now + _LEASE)
 
 
-def renew(tx: Tx, replay: FanOut) -> None:
-    sql = "UPDATE gates SET staging_until = :now + :lease WHERE fanout = :id RETURNING 1"
-    if not tx.value(sql, id=replay.id, lease=_LEASE):
+def _renew(tx: Tx, replay: FanOut, until: float | None) -> None:
+    if not tx.value(
+        lambda: (
+            update(REPLAY_BARRIERS)
+            .where(REPLAY_BARRIERS.c.fanout == P.id)
+            .values(staging_until=P.until)
+            .returning(REPLAY_BARRIERS.c.seq)
+        ),
+        id=replay.id,
+        until=until,
+    ):
         raise TokenbusError("the replay was cancelled or stalled while it was being queued; nothing has run")
 
 
-def not_yet_run(tx: Tx, place: Place, first: int, last: int, batch: int) -> set[int]:
-    """The offsets in a range that the group has queued, and will run by itself."""
+def _not_yet_run(tx: Tx, partition: Partition, first: int, last: int) -> set[int]:
+    """Find the offsets in a range that the group has queued, and will run by itself."""
     rows = tx.all(
-        "SELECT * FROM slices WHERE grp = :grp AND topic = :topic AND part = :part AND high >= :first"
-        " AND low <= :last AND replay = '' AND state <> 'dead'",
-        grp=place.grp,
-        topic=place.topic,
-        part=place.part,
+        lambda: (
+            select(SLICES)
+            .where(SLICES.c.group_name == P.group, SLICES.c.topic == P.topic, SLICES.c.partition == P.number)
+            .where(
+                SLICES.c.state != SliceState.DEAD,
+                SLICES.c.replay == "",
+                SLICES.c.low <= P.last,
+                SLICES.c.high >= P.first,
+            )
+        ),
+        group=partition.group,
+        topic=partition.topic,
+        number=partition.number,
         first=first,
         last=last,
     )
-    offsets: set[int] = set()
-    for row in rows:
-        # A job in flight ends before the replay begins, so the replay has to end with it too.
-        queued = [message.offset for message in Slice(tx, row).messages if message.offset >= row.pos]
-        offsets.update(queued[batch if row.state in ("running", "waiting") else 0 :])
-    return offsets
+    return {message.offset for queued in queues.load(tx, rows) for message in _not_begun(tx, queued)}
 
 
-def vet(tx: Tx, topic: str, messages: list[Message]) -> tuple[list[Message], set[str]]:
-    """The messages that can run again, and the stored files that they need. Refuses if one is gone."""
-    known = cursors.sources(tx, messages)
-    usable = []
+def _not_begun(tx: Tx, queued: Slice) -> list[Message]:
+    """List a slice's messages but those in flight, which end before the replay and so belong to it."""
+    if queued.state == SliceState.WAITING:
+        return queued.messages[1:]
+    if not queued.epoch:
+        return queued.messages
+    left = settlements.unrecorded(queued, outcomes.recorded(tx, queued.epoch))
+    places = len(left) if queued.concurrency > 1 else 1  # any key's first job may be the one in flight
+    begun = {message.offset for jobs in queued.likely_in_flight(left, places) for message in jobs}
+    return [message for message in left if message.offset not in begun]
+
+
+def _vet(
+    tx: Tx, partition: Partition, messages: list[Message], *, up_to_position: bool
+) -> tuple[list[Message], set[str]]:
+    """Give the messages that can run again, and the stored files that they need. Refuses if one is gone."""
+    if up_to_position and messages:
+        waiting = _not_yet_run(tx, partition, messages[0].offset, messages[-1].offset)
+        messages = [message for message in messages if message.offset not in waiting]
+    known, usable = admission.sources(tx, messages), []
     for message in messages:
         if message.kind == Kind.CALL and message.fanout not in known:
             raise TokenbusError(f"the run of the call at offset {message.offset} is no longer in the ledger")
-        if not message.problem and not cursors.check(message, known.get(message.fanout or ""), topic, False):
-            usable.append(message)
+        source = admission.source_of(message, known)
+        if not message.problem and not admission.objection(
+            message, source, partition.topic, is_own_topic=True
+        ):
+            usable.append(admission.detached(message) if message.fanout and not source else message)
     needed: set[str] = set()
     for fanout_id in {message.fanout for message in usable}:
-        if source := fanouts.get(tx, fanout_id):
-            names = {*filter(None, [source.payload]), *source.list_files}
+        if fanout := fanouts.get(tx, fanout_id):
+            names = {*filter(None, [fanout.payload]), *fanout.list_files}
             if files.missing(tx, names):
                 raise TokenbusError(
-                    f"the backup of run {source.run} is gone, since its backup_days have passed"
+                    f"the backup of run {fanout.run} is gone, since its backup_days have passed"
                 )
             needed |= names
     return usable, needed
 
 
-def stage(tx: Tx, replay: FanOut, step: Step, place: Place, messages: list[Message]) -> int:
-    renew(tx, replay)
-    messages, needed = vet(tx, place.topic, messages)
-    files.hold(tx, needed, replay.id)
+def count(tx: Tx, partition: Partition, messages: list[Message], *, up_to_position: bool) -> int:
+    """Count those of these messages that a replay would run."""
+    return len(_vet(tx, partition, messages, up_to_position=up_to_position)[0])
+
+
+def stage(
+    tx: Tx, replay: FanOut, step: Step, partition: Partition, messages: list[Message], *, up_to_position: bool
+) -> int:
+    """Queue those of these messages that a replay runs. Gives their number."""
+    _renew(tx, replay, tx.now + _LEASE)
+    messages, needed = _vet(tx, partition, messages, up_to_position=up_to_position)
+    files.hold(tx, [(replay.id, name) for name in needed])
     if messages:
-        slices.enqueue(tx, place, step, messages)
+        changed = Queues(tx)
+        changed.enqueue(partition._replace(replay=replay.id, replay_run=replay.run), step, messages)
+        changed.flush()
     return len(messages)
 
 
 def activate(tx: Tx, replay: FanOut, total: int) -> None:
-    renew(tx, replay)
-    tx.update("fanouts", replay.id, total=total, sent=total, taken=total)
-    tx.run("UPDATE gates SET staging_until = NULL WHERE fanout = :id", id=replay.id)
+    """Let a replay that is queued whole run."""
+    _renew(tx, replay, None)
+    tx.update(FANOUTS.c.id, {replay.id: {"total": total, "sent": total, "taken": total}})
+    tx.pending(Progress).changes[replay.id].is_sent = True
     claims.ask_for_fresh_code(tx)
-    slices.lift_gate(tx, replay.id)
-    fanouts.progress(tx, replay.id)
+    barriers.refresh(tx, replay.target.topic)
+    barriers.lift_if_done(tx, replay.id)
 
 
 def abandon(tx: Tx, replay_id: str) -> None:
     """Undo a replay that was not queued whole."""
-    if tx.value(
-        "DELETE FROM gates WHERE fanout = :id AND staging_until IS NOT NULL RETURNING 1", id=replay_id
-    ):
-        slices.remove(tx, tx.all("SELECT * FROM slices WHERE replay <> '' AND replay = :id", id=replay_id))
-        files.release(tx, replay_id)
-        tx.run("DELETE FROM fanouts WHERE id = :id", id=replay_id)
+    barrier = tx.one(lambda: select(REPLAY_BARRIERS).where(REPLAY_BARRIERS.c.fanout == P.id), id=replay_id)
+    if not barrier or barrier.staging_until is None:
+        return
+    ids = tx.column(
+        lambda: delete(SLICES).where(SLICES.c.replay != "", SLICES.c.replay == P.id).returning(SLICES.c.id),
+        id=replay_id,
+    )
+    tx.over(lambda: delete(BODIES).where(among(BODIES.c.id, P.some)), ids)
+    files.release(tx, [replay_id])
+    run = tx.value(lambda: delete(FANOUTS).where(FANOUTS.c.id == P.id).returning(FANOUTS.c.run), id=replay_id)
+    tx.run(lambda: delete(RUNS).where(RUNS.c.id == P.run), run=run)
+    barriers.take_down(tx, barrier.group_name, replay_id)
 
 
 def stalled(tx: Tx) -> list[str]:
-    return tx.column("SELECT fanout FROM gates WHERE staging_until < :now")
+    return tx.column(lambda: select(REPLAY_BARRIERS.c.fanout).where(REPLAY_BARRIERS.c.staging_until < P.now))
 
 
 def messages_of(tx: Tx, run: str, topic: str, read_by: str | None) -> int:
-    """How many messages a run has sent to a topic; with `read_by`, those that this group has taken in."""
-    count = "CASE WHEN grp = :grp THEN taken ELSE 0 END" if read_by else "sent"
-    sql = f"SELECT sum({count}) FROM fanouts WHERE run = :run AND topic = :topic AND role <> 'replay'"
-    return int(tx.value(sql, run=run, topic=topic, grp=read_by) or 0)
-
-
-def trimmed_before(tx: Tx, topic: str) -> float | None:
-    """For a topic that Tokenbus trims: the time before which its records may be gone."""
-    time: float | None = tx.value("SELECT trimmed FROM topics WHERE name = :name", name=topic)
-    return time
+    """Count the messages that a run has sent to a topic; with `read_by`, those taken in by that group."""
+    rows = tx.all(
+        lambda: (
+            select(FANOUTS.c.group_name, func.sum(FANOUTS.c.sent), func.sum(FANOUTS.c.taken))
+            .where(FANOUTS.c.run == P.run, FANOUTS.c.topic == P.topic, FANOUTS.c.role != "replay")
+            .group_by(FANOUTS.c.group_name)
+        ),
+        run=run,
+        topic=topic,
+    )
+    if read_by:
+        return sum(int(taken) for group, _, taken in rows if group == read_by)
+    return sum(int(sent) for _, sent, _ in rows)

@@ -1,320 +1,240 @@
-"""Slices: runs of messages that wait in queues. Only the first slice of a queue can be claimed.
+"""Slices: runs of one partition's messages, which wait and are claimed together."""
 
-Each partition of a group has one shared queue, whose slices span many keys. A key that is busy, slow,
-waiting or held gets a queue of its own, so that it blocks no other. A key's messages in its own queue
-are always older than those in the shared one: before a shared slice runs, it hands such messages over.
-"""
-
-import hashlib
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from enum import IntEnum
-from functools import cached_property
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from msgspec import msgpack
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
-from tokenbus.backends.ledger import fanouts, files
-from tokenbus.backends.ledger.connection import Tx
+from tokenbus.backends.ledger.partitions import Partition
+from tokenbus.backends.ledger.transaction import Row
 from tokenbus.backends.packing import compress, pack, unpack
 from tokenbus.contracts.messages import Message
-from tokenbus.contracts.profile import Step
+from tokenbus.contracts.states import SLICE_MOVES, Sharing, SliceState
 
-_SIZE, _BATCHED = 1000, 10_000
-_BYTES = 2 * 1024 * 1024
-_BUSY_KEY = 200
-"""A key with this many messages in one read gets its own queue."""
+SIZE = 1000
+_BATCHED_SIZE = 10_000
+BYTES = 2 * 1024 * 1024
 
 _OFFSET = attrgetter("offset")
 _decode = msgpack.Decoder(list[Message]).decode
-NO_JOB: dict[str, Any] = {"attempt": 0, "spent": 0, "span": 1} | dict.fromkeys(
-    ("job", "job_run", "job_key", "waits_for", "fails", "plan")
-)
-UNCLAIMED: dict[str, Any] = {"epoch": None, "worker": None, "runner": None, "stop": 0}
 
 
-class Sharing(IntEnum):
-    ONE_KEY = 0
-    PARTITION = 1
-    SINGLE_INSTANCE = 2
+class FirstJob(NamedTuple):
+    """What is known of a slice's first job, if that has failed or waits. It moves with its message."""
+
+    job: str | None = None
+    job_run: str | None = None
+    job_key: bytes | None = None
+    spent: int = 0
+    span: int = 1
+    waits_for: str | None = None
+    fails: str | None = None
+    plan: bytes | None = None
+
+    def of(self, partition: Partition, message: Message) -> "FirstJob":
+        """Fill in whose it is."""
+        return self._replace(
+            job=partition.job_id(message), job_run=partition.run_id(message), job_key=message.key
+        )
 
 
-class Place(NamedTuple):
-    """Where messages come from, and for whom. `replay` is the id of a replay's fan-out, or empty."""
+class Split(Struct, array_like=True, frozen=True):
+    """How far the halving of a failed batch is."""
 
-    grp: str
-    topic: str
-    part: int
-    replay: str = ""
-    replay_run: str | None = None
-
-    @classmethod
-    def of(cls, row: Any) -> "Place":
-        return cls(row.grp, row.topic, row.part, row.replay, row.run if row.replay else None)
-
-    def queue(self, kind: bytes, name: bytes = b"") -> bytes:
-        name = name if len(name) < 64 else hashlib.blake2b(name).digest()
-        return f"{self.replay}|{self.topic}|".encode() + kind + name
-
-    @property
-    def shared_queue(self) -> bytes:
-        return self.queue(b"p", b"%d" % self.part)
-
-    @property
-    def single_queue(self) -> bytes:
-        return self.replay.encode() + b"|single"
-
-    def own_queue(self, message: Message) -> bytes:
-        if message.key is None:
-            return self.queue(b"m", b"%d:%d:%d" % (self.part, message.offset, message.timestamp))
-        return self.queue(b"k", message.key)
-
-    def job_id(self, message: Message) -> str:
-        return message.job_id(self.grp, self.topic, self.part, self.replay)
-
-    def run_id(self, message: Message) -> str:
-        return self.replay_run or message.run_id(self.topic, self.part)
+    parts: tuple[int, ...]
+    """The last offset of each part that has yet to run."""
+    lone_failures: int = 0
+    has_succeeded: bool = False
+    """Whether any part has."""
 
 
-class Packed(NamedTuple):
-    """A slice's body, and what its row says of it."""
+class Body(NamedTuple):
+    """Packed messages, and what their slice's row says of them."""
 
-    body: bytes
-    extent: dict[str, Any]
-
-
-class Piece(NamedTuple):
-    queue: bytes
-    messages: list[Message]
-    sharing: Sharing = Sharing.ONE_KEY
-    packed: list[Packed] | None = None
+    data: bytes
+    run: str | None
+    low: int
+    high: int
+    size: int
 
 
-def decode(body: bytes) -> list[Message]:
-    return _decode(unpack(body))
+def _run_of(partition: Partition, messages: list[Message]) -> str | None:
+    runs = {message.run for message in messages}
+    return partition.replay_run or (runs.pop() if len(runs) == 1 else None)
 
 
-def cut(place: Place, messages: list[Message], batch: int | None = None) -> list[Packed]:
-    """Into slices, which hold whole batches where they can."""
-    return list(_cut(place, messages, max(1, _BATCHED // batch) * batch if batch else _SIZE))
+def cut(partition: Partition, messages: list[Message], batch: int | None = None) -> list[Body]:
+    """Pack messages into bodies of a bounded size, which hold whole batches where they can."""
+    return list(_cut(partition, messages, max(1, _BATCHED_SIZE // batch) * batch if batch else SIZE))
 
 
-def _cut(place: Place, messages: list[Message], size: int) -> Iterator[Packed]:
+def _cut(partition: Partition, messages: list[Message], size: int) -> Iterator[Body]:
     for start in range(0, len(messages), size):
         part = messages[start : start + size]
-        body = msgpack.encode(part)
-        if len(body) > _BYTES and len(part) > 1:
-            yield from _cut(place, part, (len(part) + 1) // 2)
+        data = msgpack.encode(part)
+        if len(data) > BYTES and len(part) > 1:
+            yield from _cut(partition, part, (len(part) + 1) // 2)
         else:
-            yield Packed(compress(body), _extent(place, part))
+            yield Body(compress(data), _run_of(partition, part), part[0].offset, part[-1].offset, len(part))
 
 
-def _extent(place: Place, messages: list[Message]) -> dict[str, Any]:
-    runs = {message.run for message in messages}
-    run = place.replay_run or (runs.pop() if len(runs) == 1 else None)
-    first = messages[0].offset
-    return {"run": run, "low": first, "pos": first, "high": messages[-1].offset, "size": len(messages)}
-
-
-def put(tx: Tx, place: Place, pieces: Sequence[Piece], batch: int | None = None) -> int:
-    """Append each piece to its queue. Gives the id of the first new slice."""
-    first = number = int(tx.value("SELECT coalesce(max(id), 0) + 1 FROM slices"))
-    headed = _existing(tx, place.grp, [piece.queue for piece in pieces])
-    common = {
-        "grp": place.grp,
-        "topic": place.topic,
-        "part": place.part,
-        "replay": place.replay,
-        "due": tx.now,
-    }
-    rows, bodies = [], []
-    for queue, messages, sharing, packed in pieces:
-        for body, extent in packed or cut(place, messages, batch):
-            state = "behind" if queue in headed else "ready"
-            rows.append(
-                {"id": number, "queue": queue, "sharing": int(sharing), "state": state, **common, **extent}
-            )
-            bodies.append({"id": number, "body": body})
-            headed.add(queue)
-            number += 1
-    tx.insert("slices", *rows)
-    tx.has_work |= any(row["state"] == "ready" for row in rows)
-    tx.insert("bodies", *bodies)
-    return first
-
-
-def _existing(tx: Tx, group: str, queues: list[bytes]) -> set[bytes]:
-    sql = "SELECT queue FROM slices WHERE grp = :grp AND queue IN :some AND state <> 'behind'"
-    return {row.queue for row in tx.among(sql, queues, grp=group)}
-
-
-def keys_apart(
-    tx: Tx, place: Place, messages: Callable[[], list[Message]], *, busy: bool
-) -> set[bytes | None]:
-    """The keys that have a queue of their own, and with `busy` those that deserve one."""
-    any_queue = tx.value(
-        "SELECT 1 FROM slices WHERE grp = :grp AND queue >= :first AND queue < :past LIMIT 1",
-        grp=place.grp,
-        first=place.queue(b"k"),
-        past=place.queue(b"l"),
-    )
-    if not any_queue and not (busy and len(messages()) >= _BUSY_KEY):
-        return set()
-    counts = Counter([message.key for message in messages()])
-    apart: set[bytes | None] = {key for key, count in counts.items() if busy and count >= _BUSY_KEY}
-    if any_queue:
-        queues = {place.queue(b"k", key): key for key in counts if key is not None}
-        apart.update(queues[queue] for queue in _existing(tx, place.grp, list(queues)))
-    return apart - {None}
-
-
-def _sort(
-    place: Place, messages: list[Message], leaves: Callable[[Message], bool]
-) -> tuple[list[Piece], list[Message]]:
-    groups: dict[object, list[Message]] = {}
-    rest = []
-    for message in messages:
-        if leaves(message):
-            groups.setdefault(message.offset if message.key is None else message.key, []).append(message)
-        else:
-            rest.append(message)
-    return [Piece(place.own_queue(group[0]), group) for group in groups.values()], rest
-
-
-def enqueue(
-    tx: Tx, place: Place, step: Step, messages: list[Message], packed: list[Packed] | None = None
-) -> None:
-    """Add messages that are newer than all that are queued. They may have been `cut` before the lock."""
-    if step.single_instance:
-        pieces = [Piece(place.single_queue, messages, Sharing.SINGLE_INSTANCE, packed)]
-    elif not _existing(tx, place.grp, [place.shared_queue]) and (
-        apart := keys_apart(tx, place, lambda: messages, busy=not step.batch)
-    ):
-        pieces, rest = _sort(place, messages, lambda message: message.key in apart)
-        pieces.append(Piece(place.shared_queue, rest, Sharing.PARTITION))
-    else:
-        pieces = [Piece(place.shared_queue, messages, Sharing.PARTITION, packed)]
-    put(tx, place, pieces, step.batch)
-
-
+@dataclass(eq=False)
 class Slice:
-    """A slice with its messages that are not counted as finished, while a transaction works on it."""
+    """A slice while a transaction works on it. `Queues` loads and stores it.
 
-    def __init__(self, tx: Tx, row: Any, messages: list[Message] | None = None) -> None:
-        self.tx, self.row, self.place = tx, row, Place.of(row)
-        self._all = messages or tx.value("SELECT body FROM bodies WHERE id = :id", id=row.id)
-        self.job = {name: getattr(row, name) for name in NO_JOB}
-        """What is known of the first message's job. It moves with that message."""
+    Its lists of messages are replaced and never changed, since a runner shares them.
+    """
 
-    @cached_property
-    def messages(self) -> list[Message]:
-        """Unpacked when first needed, which for a claim is often after the ledger's lock."""
-        messages = self._all if isinstance(self._all, list) else decode(self._all)
-        return messages[bisect_left(messages, self.row.low, key=_OFFSET) :]
+    partition: Partition
+    queue: bytes
+    sharing: Sharing
+    run: str | None
+    low: int
+    high: int
+    size: int
+    state: SliceState
+    due: float
+    content: bytes | list[Message]
+    """Its packed body, or else its unfinished messages."""
+    id: int = 0
+    gone: list[int] = field(default_factory=list)
+    since: float | None = None
+    epoch: int | None = None
+    concurrency: int = 1
+    batch: int = 0
+    has_cancelled: bool = False
+    split: Split | None = None
+    first_job: FirstJob = FirstJob()  # noqa: RUF009 - a tuple
+    new_body: bytes | None = None
+    """What is to replace its stored body."""
+
+    @classmethod
+    def of(cls, row: Row, content: bytes | list[Message]) -> "Slice":
+        return cls(
+            Partition.of(row),
+            row.queue,
+            Sharing(row.sharing),
+            row.run,
+            row.low,
+            row.high,
+            row.size,
+            SliceState(row.state),
+            row.due,
+            content,
+            id=row.id,
+            gone=msgpack.decode(row.gone) if row.gone else [],
+            since=row.since,
+            epoch=row.epoch,
+            concurrency=row.concurrency,
+            batch=row.batch,
+            has_cancelled=bool(row.has_cancelled),
+            split=msgpack.decode(row.split, type=Split) if row.split else None,
+            first_job=FirstJob._make(getattr(row, name) for name in FirstJob._fields),
+        )
+
+    def columns(self) -> dict[str, Any]:
+        """Give the columns of its row that can change."""
+        return {
+            "queue": self.queue,
+            "sharing": self.sharing.value,
+            "run": self.run,
+            "low": self.low,
+            "high": self.high,
+            "size": self.size,
+            "gone": msgpack.encode(self.gone) if self.gone else None,
+            "state": self.state.value,
+            "due": self.due,
+            "since": self.since,
+            "epoch": self.epoch,
+            "concurrency": self.concurrency,
+            "batch": self.batch,
+            "has_cancelled": self.has_cancelled,
+            "split": self.split and msgpack.encode(self.split),
+            **self.first_job._asdict(),
+        }
 
     @property
-    def is_empty(self) -> bool:
-        return "messages" in self.__dict__ and not self.messages
+    def messages(self) -> list[Message]:
+        """Its unfinished messages. They are unpacked when first needed, which may be after the commit."""
+        if not isinstance(self.content, list):
+            messages, gone = _decode(unpack(self.content)), set(self.gone)
+            messages = messages[bisect_left(messages, self.low, key=_OFFSET) :]
+            self.content = [each for each in messages if each.offset not in gone] if gone else messages
+        return self.content
 
-    def _count(self, messages: list[Message], outcome: str) -> None:
-        replay = self.place.replay
-        counts = Counter([message.fanout for message in messages if message.fanout])
-        fanouts.tally(self.tx, self.place.grp, {replay: len(messages)} if replay else counts, outcome)
+    def between(self, first: int, last: int) -> list[Message]:
+        messages = self.messages
+        return messages[bisect_left(messages, first, key=_OFFSET) : bisect_right(messages, last, key=_OFFSET)]
 
-    def settle(self, position: int | None = None) -> None:
-        """Count the jobs that have finished: those before the recorded position, or before this one."""
-        position = self.row.pos if position is None else position
-        if not self.messages or position <= self.messages[0].offset:
-            return
-        count = bisect_left(self.messages, position, key=_OFFSET)
-        finished, self.messages = self.messages[:count], self.messages[count:]
-        # A runner's own record of progress has set the attempts, which are then the next job's.
-        attempts = {name: self.job[name] for name in ("attempt", "spent")} if position == self.row.pos else {}
-        self.job = NO_JOB | attempts
-        self._count(finished, "done")
-        tick(self.tx, self.place.grp, done=count)
+    @property
+    def has_many_keys(self) -> bool:
+        return self.sharing == Sharing.PARTITION
 
-    def pass_over(self, leaves: Callable[[Message], bool]) -> int:
-        """Take messages out, and count them as skipped."""
-        passed = [message for message in self.messages if leaves(message)]
-        if passed:
-            begun = list(filter(leaves, self.messages[: self.job["span"]]))
-            for message in begun:
-                files.release(self.tx, self.place.job_id(message))
-            self.job["span"] -= len(begun)
-            if passed[0] is self.messages[0]:
-                self.job = dict(NO_JOB)
-            self._keep([message for message in self.messages if not leaves(message)])
-            self._count(passed, "skipped")
-        return len(passed)
+    def move_to(self, state: SliceState) -> None:
+        assert state in SLICE_MOVES[self.state], f"a slice cannot go from {self.state} to {state}"
+        self.state = state
+        if state != SliceState.RUNNING:
+            self.epoch, self.has_cancelled = None, False
 
-    def move(self, pieces: list[Piece], rest: list[Message]) -> int:
-        """Put pieces on other queues and keep the rest. Gives the id of the first piece's slice."""
-        first = put(self.tx, self.place, pieces)
-        if pieces[0].messages[0] is self.messages[0]:
-            self.tx.update("slices", first, **self.job)
-            self.job = dict(NO_JOB)
-        self._keep(rest)
-        return first
+    def take_out(self, leaves: Callable[[Message], bool]) -> list[Message]:
+        """Remove the messages for which the test holds, and give them."""
+        left = list(filter(leaves, self.messages))
+        if left:
+            self.remove(left)
+        return left
 
-    def hand_over(self, leaves: Callable[[Message], bool]) -> int | None:
-        """Move messages to the queues of their keys."""
-        pieces, rest = _sort(self.place, self.messages, leaves)
-        return self.move(pieces, rest) if pieces else None
+    def remove(self, left: list[Message]) -> None:
+        """Remove some of its messages, given in order. The stored body stays as it is."""
+        messages = self.messages
+        if left[0] is messages[0]:
+            self.first_job = FirstJob()
+        if left[-1] is messages[len(left) - 1]:
+            kept, offsets = messages[len(left) :], set[int]()
+        else:
+            offsets = {message.offset for message in left}
+            kept = [message for message in messages if message.offset not in offsets]
+        self.content, self.size = kept, len(kept)
+        if kept:
+            self.low, self.run = kept[0].offset, self.run or _run_of(self.partition, kept)
+            self.gone = [offset for offset in (*self.gone, *offsets) if offset > self.low]
+            if self.split:
+                parts = tuple(offset for offset in self.split.parts if offset >= self.low)
+                self.split = replace(self.split, parts=parts) if parts else None
 
-    def _keep(self, messages: list[Message]) -> None:
-        self.messages = messages
-        if messages:
-            self.tx.update("bodies", self.row.id, body=pack(messages))
-            self.tx.update("slices", self.row.id, **_extent(self.place, messages))
+    def rewrite(self, messages: list[Message]) -> None:
+        """Replace its messages."""
+        self.content, self.size, self.gone = messages, len(messages), []
+        self.low, self.high = messages[0].offset, max(self.high, messages[-1].offset)
+        self.run, self.new_body = _run_of(self.partition, messages), b""
 
-    def save(self, **changes: Any) -> None:
-        """Store the position and these changes. An empty slice makes way for the next of its queue."""
-        if self.is_empty:
-            return remove(self.tx, [self.row])
-        if "messages" in self.__dict__:
-            first = self.messages[0].offset
-            changes = {"low": first, "pos": first, "size": len(self.messages), **changes}
-        return self.tx.update("slices", self.row.id, **self.job | changes)
+    def body_to_store(self) -> bytes | None:
+        """Give its body if that is new or has changed."""
+        if self.new_body == b"":
+            self.new_body, self.gone = pack(self.messages), []
+        return self.new_body
 
-    def release(self, **changes: Any) -> None:
-        """Back to the end of the line for a runner."""
-        self.save(**{"state": "ready", "due": self.tx.now, **UNCLAIMED, **changes})
+    def count_attempts(self, companies: dict[int, int]) -> None:
+        """Count a start for the jobs at these offsets. Each has a limit on its company, or 0 for none."""
 
+        def counted(message: Message) -> Message:
+            company = min(filter(None, (message.company, companies[message.offset])), default=0)
+            return replace(message, attempts=message.attempts + 1, company=company)
 
-def remove(tx: Tx, rows: Sequence[Any]) -> None:
-    for table in ("slices", "bodies"):
-        tx.many(f"DELETE FROM {table} WHERE id = :id", [{"id": row.id} for row in rows])
-    for group, queue in {(row.grp, row.queue) for row in rows}:
-        promote(tx, group, queue)
-    for replay in {row.replay for row in rows if row.replay}:
-        lift_gate(tx, replay)
+        self.rewrite([counted(each) if each.offset in companies else each for each in self.messages])
 
-
-def promote(tx: Tx, group: str, queue: bytes) -> None:
-    mine = "FROM slices WHERE grp = :grp AND queue = :queue"
-    tx.run(
-        "UPDATE slices SET state = 'ready', due = :now"
-        f" WHERE id = (SELECT id {mine} ORDER BY grp, queue, id LIMIT 1)"
-        f" AND NOT EXISTS (SELECT 1 {mine} AND state <> 'behind')",
-        grp=group,
-        queue=queue,
-    )
-
-
-def lift_gate(tx: Tx, replay: str) -> None:
-    """A group's newer work goes on when only dead letters are left of the replay."""
-    tx.run(
-        "DELETE FROM gates WHERE fanout = :replay AND staging_until IS NULL AND NOT EXISTS"
-        " (SELECT 1 FROM slices WHERE replay <> '' AND replay = :replay AND state <> 'dead')",
-        replay=replay,
-    )
-
-
-def tick(tx: Tx, group: str, done: int = 0, failed: int = 0) -> None:
-    add = "ON CONFLICT (minute, grp) DO UPDATE SET done = ticks.done + :done, failed = ticks.failed + :failed"
-    tx.insert(
-        "ticks", {"minute": int(tx.now // 60), "grp": group, "done": done, "failed": failed}, conflict=add
-    )
+    def likely_in_flight(self, messages: list[Message], places: int) -> list[list[Message]]:
+        """List the jobs or batches that a runner starts first among these of its messages."""
+        if self.batch:
+            return [messages[: self.batch]] if messages and places else []
+        if not self.has_many_keys or self.concurrency == 1:
+            return [[message] for message in messages[: min(1, places)]]
+        firsts: dict[object, list[Message]] = {}
+        for message in messages:
+            if len(firsts) >= places:
+                break
+            firsts.setdefault(message.offset if message.key is None else message.key, [message])
+        return list(firsts.values())

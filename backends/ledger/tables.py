@@ -1,202 +1,390 @@
-"""The ledger's tables as they are today. Times are seconds by the ledger's clock; flags are 0 or 1."""
+"""The ledger's tables as they are today. Times are seconds by the ledger's clock.
+
+A change here also needs a step in the newest revision under `migrations`.
+"""
 
 import secrets
-from typing import Any
+from collections.abc import Collection
+from enum import StrEnum
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
+from sqlalchemy import BigInteger, Boolean, CheckConstraint, Column, Double, LargeBinary, Table, Text
 
-TEXT, BYTES, NUMBER, REAL = sa.Text, sa.LargeBinary, sa.BigInteger, sa.Double
-ROW_ID = sa.BigInteger().with_variant(sa.Integer, "sqlite")
-_ALL = sa.MetaData()
-_INDEXES: list[str] = []
+from tokenbus.contracts.states import FanOutState, Halt, Sharing, SliceState
+
+UNEXAMINED = 2**62
+"""The turn of an outbox row that no relay has looked at yet."""
+
+_SCHEMA = sa.MetaData()
+_ROW_ID = BigInteger().with_variant(sa.Integer, "sqlite")
+
+
+def _key(name: str, kind: Any = Text) -> Column[Any]:
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _serial(name: str) -> Column[int]:
+    return Column(name, _ROW_ID, sa.Identity(), primary_key=True)
+
+
+def _required(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, nullable=False)
+
+
+def _count(name: str, default: int = 0) -> Column[int]:
+    return Column(name, BigInteger, nullable=False, server_default=sa.text(str(default)))
+
+
+def _flag(name: str) -> Column[bool]:
+    return Column(name, Boolean, nullable=False, server_default=sa.false())
+
+
+def _one_of(values: type[StrEnum], constraint: str) -> sa.Enum:
+    return sa.Enum(*map(str, values), name=constraint, native_enum=False, create_constraint=True, length=12)
+
+
+ALEMBIC_VERSION = Table("alembic_version", _SCHEMA, _key("version_num", sa.String(32)))
+META = Table("meta", _SCHEMA, _key("name"), Column("value", Text))
+TOPICS = Table(  # those that Tokenbus created
+    "topics",
+    _SCHEMA,
+    _key("name"),
+    Column("identity", Text),
+    Column("trimmed", Double),  # records from before this time may be gone
+)
+WORKERS = Table(
+    "workers",
+    _SCHEMA,
+    _key("id"),
+    _required("host", Text),
+    _required("pid", BigInteger),
+    _required("born", Double),
+    _required("renewed", Double),
+    _required("lease", Double),
+    _count("wanting_work"),  # its runners that have a free place
+    _required("groups", Text),
+)
+
+# What each group reads.
+
+GROUPS = Table(
+    "groups",
+    _SCHEMA,
+    _key("name"),
+    _required("profile", Text),
+    _required("backup_days", Double),
+    # Whose slices may run: "" for the group's own, a replay's id, or null while a replay is being queued.
+    Column("replay", Text, server_default=""),
+    _count("code_version"),  # runners look for edited handlers when it changes
+)
+SUBSCRIPTIONS = Table(
+    "subscriptions",
+    _SCHEMA,
+    _key("group_name"),
+    _key("topic"),
+    Column("reader", Text),  # a worker
+    Column("identity", Text),  # of the topic, as the group last saw it
+    Column("refusal", Text),  # why the bus does not let the group read it
+    Column("refused", Double),
+)
+CURSORS = Table(
+    "cursors",
+    _SCHEMA,
+    _key("group_name"),
+    _key("topic"),
+    _key("partition", BigInteger),
+    _count("next_offset"),
+    Column("passed_over", Double),  # when it last moved past records without reading them
+)
+LANES = Table(  # the last counter that a group has taken in, by which it drops repeats
+    "lanes",
+    _SCHEMA,
+    _key("list_id"),
+    _key("group_name"),
+    _key("lane", BigInteger),
+    _required("fanout", Text),
+    _count("counter"),
+    _required("touched", Double),
+)
+CANCEL_MARKS = Table(  # a group drops what it reads before this offset
+    "cancel_marks",
+    _SCHEMA,
+    _serial("seq"),
+    _required("group_name", Text),
+    _required("topic", Text),
+    _required("partition", BigInteger),
+    _required("end_offset", BigInteger),
+    Column("key", LargeBinary),
+)
+REPLAY_BARRIERS = Table(  # the first of a group decides its `replay`
+    "replay_barriers",
+    _SCHEMA,
+    _serial("seq"),
+    _required("group_name", Text),
+    _required("fanout", Text),
+    Column("staging_until", Double),
+)
+
+# What is sent.
+
+RUNS = Table(  # a lone event has a row only if it is cancelled
+    "runs",
+    _SCHEMA,
+    _serial("seq"),
+    _required("id", Text),
+    _required("created", Double),
+    _flag("is_listed"),
+    Column("cancelled", Double),
+)
+FANOUTS = Table(
+    "fanouts",
+    _SCHEMA,
+    _serial("seq"),
+    _required("id", Text),
+    _required("list_id", Text),
+    _required("run", Text),
+    Column("parent", Text),
+    _required("role", Text),
+    _flag("is_awaited"),
+    _flag("is_plain"),  # nothing but its parent hangs on its end, so its spec need not be read for that
+    _required("topic", Text),
+    Column("group_name", Text),  # null for events, which nobody answers
+    Column("profile", Text),
+    Column("key", LargeBinary),
+    _count("lanes", 1),
+    Column("payload", Text),
+    _required("created", Double),
+    Column("ended", Double),
+    _required("state", _one_of(FanOutState, "fanouts_state")),
+    Column("halt", _one_of(Halt, "fanouts_halt")),
+    _count("total"),
+    _count("sent"),
+    _count("spooled"),  # the bytes of its tokens that are sent
+    _count("taken"),  # by its group's intake
+    _count("done"),
+    _count("skipped"),
+    _count("children"),  # the unfinished fan-outs that its calls have started
+    _count("items_read"),  # as its jobs report them, for the progress bar
+    _flag("has_cancelled_part"),
+    Column("incomplete", Text),  # the profiles with a skipped or cancelled job below it
+    Column("results", LargeBinary),  # the variables that its finalizers have set
+    _flag("is_answered"),  # for a synchronous route, with these two:
+    Column("error", Text),
+    Column("failed_call", BigInteger),
+    _required("spec", LargeBinary),
+    CheckConstraint("(state = 'done') = (ended IS NOT NULL)", name="fanouts_ended_when_done"),
+)
+OUTBOX = Table(
+    "outbox",
+    _SCHEMA,
+    _serial("seq"),
+    _required("fanout", Text),
+    _required("topic", Text),
+    Column("key", LargeBinary),
+    _count("turn", UNEXAMINED),  # the order within its key
+    Column("waits_for", Text),  # an earlier fan-out of its key, at whose next step it is looked at again
+    Column("sender", Text),
+    Column("leased_until", Double, nullable=False, server_default=sa.text("0")),
+    Column("partitions", BigInteger),  # how many the topic had when it began
+    Column("lanes_ahead", LargeBinary),  # the lanes that a broken-off round took beyond `sent`
+    Column("refused", Double),  # when the bus refused it; it then waits for `retry`, `skip` or `cancel`
+    _count("refusals"),
+    Column("refusal", Text),
+    _count("refused_counter"),  # the one record that was refused, or 0 for all
+    Column("owner", Text),  # the group under which a refusal is shown
+    Column("body", LargeBinary),  # its tokens or values, when they are few
+)
+FINALIZERS = Table(  # each is started when its root fan-out has nothing else left
+    "finalizers",
+    _SCHEMA,
+    _key("root"),
+    _key("id"),
+    _required("created", Double),
+    _required("spec", LargeBinary),
+)
+PENDING_SUBSCRIBERS = Table(  # groups that still need a fan-out's files or variables
+    "pending_subscribers",
+    _SCHEMA,
+    _key("fanout"),
+    _key("group_name"),
+    _count("remaining"),
+    _required("backup_days", Double),
+)
+FILES = Table(
+    "files",
+    _SCHEMA,
+    _key("name"),
+    Column("days", Double),  # the longest that a holder has asked to keep it
+    Column("keep_until", Double),  # negative once it is being deleted
+)
+FILE_REFS = Table("file_refs", _SCHEMA, _key("holder"), _key("name"))
+
+# What runs.
+
+CLAIMS = Table(
+    "claims",
+    _SCHEMA,
+    _key("epoch", BigInteger),
+    _required("worker", Text),
+    _required("runner", Text),
+    _required("lease", Double),
+    _count("applied"),  # how often its runner has applied outcomes
+    _flag("must_apply"),  # someone else has changed its slices, or wants them back
+)
+OUTCOMES = Table(  # recorded, and not yet applied
+    "outcomes",
+    _SCHEMA,
+    Column("seq", _ROW_ID, sa.Identity(), nullable=False),
+    _required("epoch", BigInteger),
+    _required("body", LargeBinary),
+    # Each index costs every job. SQLite needs none, since its table shrinks at once.
+    sa.PrimaryKeyConstraint("seq").ddl_if(dialect="sqlite"),
+    sa.Index("outcomes_epoch", "epoch").ddl_if(dialect="postgresql"),
+)
+SLICES = Table(
+    "slices",
+    _SCHEMA,
+    _serial("id"),  # also the order within its queue
+    _required("group_name", Text),
+    _required("topic", Text),
+    _required("partition", BigInteger),
+    _required("replay", Text),
+    _required("queue", LargeBinary),
+    _required("sharing", _one_of(Sharing, "slices_sharing")),
+    Column("run", Text),  # when all its messages have the same
+    _required("low", BigInteger),  # the offset of its first unfinished message
+    _required("high", BigInteger),
+    _required("size", BigInteger),
+    Column("gone", LargeBinary),  # the later offsets that are still in its body, and have left it
+    _required("state", _one_of(SliceState, "slices_state")),
+    _required("due", Double),
+    Column("since", Double),  # when it was claimed, or its first job failed
+    Column("epoch", BigInteger),
+    _count("concurrency", 1),  # of its claim's profile, with the next, to tell what is in flight
+    _count("batch"),
+    _flag("has_cancelled"),  # jobs that may be in flight have been cancelled
+    Column("split", LargeBinary),  # how far the halving of a failed batch is
+    # The rest is about its first job, if that has failed or waits.
+    Column("job", Text),
+    Column("job_run", Text),
+    Column("job_key", LargeBinary),
+    _count("spent"),  # its failures since the last `retry`
+    _count("span", 1),  # the size of its batch
+    Column("waits_for", Text),  # the synchronous fan-out that it has started
+    Column("fails", Text),  # the synchronous fan-out that fails with it
+    Column("plan", LargeBinary),  # set when its handler has run, and its routes go on
+    CheckConstraint("(state = 'running') = (epoch IS NOT NULL)", name="slices_claimed_when_running"),
+    CheckConstraint("state <> 'waiting' OR waits_for IS NOT NULL", name="slices_waiting_for_a_route"),
+    CheckConstraint("state NOT IN ('held', 'dead') OR spent > 0", name="slices_failed_when_held"),
+    CheckConstraint("size > 0", name="slices_not_empty"),
+    sqlite_autoincrement=True,  # an id is never used again
+)
+BODIES = Table(
+    "bodies", _SCHEMA, Column("id", _ROW_ID, primary_key=True), Column("body", LargeBinary)
+)  # apart, as they are large
+
+# What has happened.
+
+FAILURES = Table(
+    "failures",
+    _SCHEMA,
+    _key("job"),
+    _key("attempt", BigInteger),
+    _required("group_name", Text),
+    _required("run", Text),
+    Column("fanout", Text),
+    _count("counter"),
+    _required("happened", Double),
+    _flag("is_skipped"),
+    _required("error", Text),
+    Column("traceback", Text),
+)
+NOTES = Table(
+    "notes",
+    _SCHEMA,
+    _key("run"),
+    _key("id"),
+    Column("kind", Text),
+    Column("body", Text),
+    Column("written", Double),
+)
+THROUGHPUT = Table(
+    "throughput",
+    _SCHEMA,
+    _key("minute", BigInteger),
+    _key("group_name"),
+    _key("shard", BigInteger),  # so that runners do not wait for one row
+    _count("done"),
+    _count("failed"),
+)
+
+
+class _Index(NamedTuple):
+    table: Table
+    name: str
+    columns: str
+    where: str | None = None
+    is_unique: bool = False
+
+    def create(self, connection: sa.Connection) -> None:
+        # Made only now, and on a stand-in for the table: an option of a dialect loads that dialect.
+        names, options = self.columns.split(), dict[str, Any]()
+        if self.where:
+            options[f"{connection.dialect.name}_where"] = sa.text(self.where)
+        index = sa.Index(f"{self.table.name}_{self.name}", *names, unique=self.is_unique, **options)
+        Table(self.table.name, sa.MetaData(), *map(Column, names), index)
+        index.create(connection)
+
+
+_INDEXES = [
+    _Index(LANES, "touched", "touched"),
+    _Index(RUNS, "id", "id", is_unique=True),
+    _Index(RUNS, "created", "created"),
+    _Index(RUNS, "cancelled", "cancelled", "cancelled IS NOT NULL"),
+    _Index(FANOUTS, "id", "id", is_unique=True),
+    _Index(FANOUTS, "run", "run seq"),
+    _Index(FANOUTS, "unfinished", "run", "state <> 'done'"),
+    _Index(FANOUTS, "ended", "ended", "state = 'done'"),
+    _Index(FANOUTS, "halted", "state seq", "halt IS NOT NULL"),
+    _Index(FANOUTS, "keyed", "topic key seq", "state = 'sent' AND key IS NOT NULL"),
+    _Index(FANOUTS, "keyed_lanes", "topic key lanes", "state = 'sent' AND key IS NOT NULL AND lanes > 1"),
+    _Index(OUTBOX, "fanout", "fanout", is_unique=True),
+    _Index(OUTBOX, "ready", "turn seq", "waits_for IS NULL AND refused IS NULL"),
+    _Index(OUTBOX, "keyed", "topic key turn seq", "key IS NOT NULL"),
+    _Index(OUTBOX, "waiting", "waits_for", "waits_for IS NOT NULL"),
+    _Index(OUTBOX, "refused", "seq", "refusals > 0"),
+    _Index(FILES, "keep", "keep_until"),
+    _Index(FILE_REFS, "name", "name"),
+    _Index(SLICES, "queue", "group_name queue id"),
+    _Index(SLICES, "head", "queue group_name", "state <> 'behind' AND state <> 'dead'", is_unique=True),
+    _Index(SLICES, "ready", "group_name replay due", "state = 'ready'"),
+    _Index(SLICES, "claimed", "epoch", "epoch IS NOT NULL"),
+    _Index(SLICES, "unfinished", "group_name topic partition low", "state <> 'dead' AND replay = ''"),
+    _Index(SLICES, "shared", "group_name topic partition", "sharing <> 'key' AND replay = ''"),
+    _Index(SLICES, "run", "run"),
+    _Index(SLICES, "replay", "replay", "replay <> ''"),
+    _Index(SLICES, "failing", "group_name id", "spent > 0"),
+    _Index(SLICES, "job_run", "job_run", "job_run IS NOT NULL"),
+    _Index(SLICES, "waiting", "waits_for", "waits_for IS NOT NULL"),
+    _Index(SLICES, "fails", "fails", "fails IS NOT NULL"),
+    _Index(FAILURES, "fanout", "fanout"),
+    _Index(FAILURES, "happened", "happened"),
+]
+
+
+def create_tables(connection: sa.Connection, leaving_out: Collection[str] = ()) -> None:
+    wanted = [table for table in _SCHEMA.sorted_tables if table.name not in leaving_out]
+    _SCHEMA.create_all(connection, wanted, checkfirst=False)
+    for index in _INDEXES:
+        if index.table in wanted:
+            index.create(connection)
 
 
 def create(connection: sa.Connection, revision: str) -> None:
     """Make a new ledger. Only an older one needs Alembic, which takes long to load."""
-    _ALL.create_all(connection, checkfirst=False)
-    run = connection.exec_driver_sql
-    for statement in _INDEXES:
-        run(statement)
-    run(f"INSERT INTO meta VALUES ('id', '{secrets.token_hex(8)}'), ('retried', '')")
-    run(f"INSERT INTO alembic_version VALUES ('{revision}')")
+    create_tables(connection)
+    connection.execute(META.insert().values(name="id", value=secrets.token_hex(8)))
+    connection.execute(ALEMBIC_VERSION.insert().values(version_num=revision))
     if connection.dialect.name == "postgresql":
-        run("ALTER TABLE bodies ALTER COLUMN body SET STORAGE EXTERNAL")
-        run("ALTER TABLE slices SET (fillfactor = 30)")
-
-
-def table(name: str, key: str, /, **columns: Any) -> None:
-    """A column given as an int is a number with that default."""
-    sa.Table(
-        name,
-        _ALL,
-        *(
-            sa.Column(column, NUMBER, nullable=False, server_default=str(kind))
-            if isinstance(kind, int)
-            else sa.Column(column, kind)
-            for column, kind in columns.items()
-        ),
-        sa.PrimaryKeyConstraint(*key.split()),
-    )
-
-
-def index(name: str, columns: str, where: str | None = None, unique: bool = False) -> None:
-    on, only = name.split("_")[0], f"WHERE {where}" if where else ""
-    _INDEXES.append(f"CREATE {'UNIQUE ' * unique}INDEX {name} ON {on} ({', '.join(columns.split())}) {only}")
-
-
-table("alembic_version", "version_num", version_num=sa.String(32))
-table("meta", "name", name=TEXT, value=TEXT)
-table("topics", "name", name=TEXT, identity=TEXT, trimmed=REAL)  # those that Tokenbus created
-
-table(
-    "workers",
-    "id",
-    id=TEXT,
-    host=TEXT,
-    pid=NUMBER,
-    born=REAL,
-    renewed=REAL,
-    lease=REAL,
-    idle=0,
-    groups=TEXT,
-)
-table(
-    "subscriptions",
-    "grp topic",
-    grp=TEXT,
-    topic=TEXT,
-    profile=TEXT,
-    days=REAL,
-    reader=TEXT,
-    identity=TEXT,
-)
-table("cursors", "grp topic part", grp=TEXT, topic=TEXT, part=0, pos=0, lost=REAL)
-table("lanes", "fanout grp lane", fanout=TEXT, grp=TEXT, lane=0, counter=0, touched=REAL)
-index("lanes_touched", "touched")
-
-table(
-    "fanouts",
-    "seq",
-    seq=ROW_ID,
-    id=TEXT,
-    run=TEXT,
-    parent=TEXT,
-    role=TEXT,
-    root=0,
-    awaited=1,
-    plain=0,  # nothing hangs on its end
-    topic=TEXT,
-    grp=TEXT,
-    profile=TEXT,
-    key=BYTES,
-    lanes=1,
-    payload=TEXT,
-    created=REAL,
-    ended=REAL,
-    state=TEXT,  # open; called, when its own calls have ended; done, when all that follows has too
-    halt=0,
-    unsent=0,
-    sender=TEXT,
-    sender_until=REAL,
-    partitions=NUMBER,
-    spooled=0,  # the bytes of its tokens that are sent
-    total=0,
-    sent=0,
-    taken=0,
-    done=0,
-    skipped=0,
-    children=0,
-    documents=0,
-    muted=0,  # something below it was cancelled
-    gaps=TEXT,  # the profiles with a skipped or cancelled job, here or below
-    results=BYTES,
-    answered=0,
-    error=TEXT,
-    failed_call=NUMBER,
-    spec=BYTES,
-    outbox=BYTES,
-)
-index("fanouts_id", "id", unique=True)
-index("fanouts_run", "run")
-index("fanouts_roots", "seq", "root = 1")
-index("fanouts_unfinished", "run", "state <> 'done'")
-index("fanouts_ended", "ended", "state = 'done'")
-index("fanouts_halted", "run", "halt > 0")
-index("fanouts_cancelling", "seq", "halt > 1 AND state = 'open'")
-index("fanouts_unsent", "seq", "unsent = 1")
-index("fanouts_keyed", "topic key seq", "state = 'open' AND key IS NOT NULL")
-index("fanouts_keyed_unsent", "topic key seq", "unsent = 1 AND key IS NOT NULL")
-index("fanouts_keyed_lanes", "topic key seq", "state = 'open' AND key IS NOT NULL AND lanes > 1")
-table("readers", "fanout grp", fanout=TEXT, grp=TEXT, remaining=0, days=REAL)
-table("closers", "scope id", scope=TEXT, id=TEXT, created=REAL, spec=BYTES)
-
-table("files", "name", name=TEXT, days=REAL, keep_until=REAL)
-index("files_keep", "keep_until")
-table("holds", "holder name", holder=TEXT, name=TEXT)
-index("holds_name", "name")
-
-table(
-    "slices",
-    "id",
-    id=ROW_ID,
-    grp=TEXT,
-    topic=TEXT,
-    part=0,
-    replay=TEXT,
-    queue=BYTES,
-    sharing=0,
-    run=TEXT,  # when all its messages have the same
-    low=0,  # messages before this offset are counted as finished
-    pos=0,  # and those before this one are finished
-    high=0,
-    size=0,
-    state=TEXT,  # behind, ready, running, waiting, failed or dead
-    due=REAL,
-    epoch=NUMBER,
-    worker=TEXT,
-    runner=TEXT,
-    lease=REAL,
-    stop=0,
-    # The rest is about the job at `pos`.
-    since=REAL,
-    attempt=0,
-    spent=0,
-    span=1,
-    job=TEXT,
-    job_run=TEXT,
-    job_key=BYTES,
-    waits_for=TEXT,
-    fails=TEXT,
-    plan=BYTES,
-)
-index("slices_queue", "grp queue id")
-index("slices_heads", "grp queue", "state <> 'behind'")
-index("slices_state", "state due")
-index("slices_epoch", "epoch", "epoch IS NOT NULL", unique=True)
-index("slices_partition", "grp topic part high")
-index("slices_run", "run")
-index("slices_replay", "replay", "replay <> ''")
-index("slices_waits", "waits_for", "waits_for IS NOT NULL")
-index("slices_fails", "fails", "fails IS NOT NULL")
-table("bodies", "id", id=ROW_ID, body=BYTES)  # apart, so that a job's progress rewrites a small row
-
-table("gates", "seq", seq=ROW_ID, grp=TEXT, fanout=TEXT, staging_until=REAL)
-table("drops", "seq", seq=ROW_ID, grp=TEXT, topic=TEXT, part=0, upto=0, key=BYTES)
-table(
-    "failures",
-    "job attempt",
-    job=TEXT,
-    attempt=0,
-    grp=TEXT,
-    run=TEXT,
-    fanout=TEXT,
-    counter=0,
-    happened=REAL,
-    skipped=0,
-    error=TEXT,
-    traceback=TEXT,
-)
-index("failures_fanout", "fanout")
-index("failures_happened", "happened")
-table("notes", "run id", run=TEXT, id=TEXT, kind=TEXT, body=TEXT, written=REAL)
-table("ticks", "minute grp", minute=0, grp=TEXT, done=0, failed=0)
+        connection.exec_driver_sql("ALTER TABLE bodies ALTER COLUMN body SET STORAGE EXTERNAL")

@@ -1,69 +1,138 @@
 """Workers, their heartbeats, and which of them reads each subscription."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
-from tokenbus.backends.ledger import claims, outbox
-from tokenbus.backends.ledger.connection import Tx
+from sqlalchemy import ColumnElement, and_, delete, or_, select, update
+
+from tokenbus.backends.ledger import outbox, refusals, subscriptions
+from tokenbus.backends.ledger.tables import CLAIMS, SLICES, SUBSCRIPTIONS, WORKERS
+from tokenbus.backends.ledger.transaction import P, Tx, among
 from tokenbus.backends.processes import Identity
 from tokenbus.contracts.profile import Step
 
-ALIVE = "SELECT id FROM workers WHERE renewed + lease > :now"
-_LAPSED = "NOT EXISTS (SELECT 1 FROM workers w WHERE w.id = s.worker AND w.renewed + s.lease > :now)"
 _LONGEST_READER_LEASE = 10
 
 
+class OtherWorker(NamedTuple):
+    id: str
+    process: Identity
+    is_silent: bool
+    """Its lease has run out."""
+
+
 def lease_of(steps: Sequence[Step]) -> float:
-    """How long a silent worker stays the reader of its subscriptions."""
+    """Give the seconds for which a silent worker stays the reader of its subscriptions."""
     return min(_LONGEST_READER_LEASE, *(step.lease for step in steps))
 
 
+def _is_alive() -> ColumnElement[bool]:
+    return WORKERS.c.renewed + WORKERS.c.lease > P.now
+
+
+def _is_unread() -> ColumnElement[bool]:
+    return ~select(WORKERS).where(WORKERS.c.id == SUBSCRIPTIONS.c.reader, _is_alive()).exists()
+
+
+def join(tx: Tx, steps: Sequence[Step]) -> None:
+    """Make a starting worker's groups known."""
+    subscriptions.subscribe(tx, steps)
+    refusals.forget_reads(
+        tx, [step.topic for step in steps]
+    )  # they may be lifted; if not, they are met again
+
+
 def heartbeat(
-    tx: Tx, worker: str, process: Identity, steps: Sequence[Step], idle: int
+    tx: Tx, worker: str, process: Identity, steps: Sequence[Step], wanting_work: int
 ) -> set[tuple[str, str]]:
     """Renew the worker's leases, and take up subscriptions that nobody reads. Gives those that are its."""
-    row = {"id": worker, **process._asdict(), "renewed": tx.now, "lease": lease_of(steps), "idle": idle}
+    row = {
+        "id": worker,
+        **process._asdict(),
+        "renewed": tx.now,
+        "lease": lease_of(steps),
+        "wanting_work": wanting_work,
+    }
     row["groups"] = " ".join(step.topic for step in steps)
-    tx.insert("workers", row, conflict="ON CONFLICT (id) DO UPDATE SET renewed = :renewed, idle = :idle")
+    tx.upsert(WORKERS, [row], replacing=("renewed", "wanting_work"))
     wanted = {(step.topic, topic) for step in steps for topic in step.topics}
-    free = f"FROM subscriptions WHERE reader IS NULL OR reader = :me OR reader NOT IN ({ALIVE})"
-    mine = [row for row in tx.all(f"SELECT * {free}", me=worker) if (row.grp, row.topic) in wanted]
-    tx.many(
-        "UPDATE subscriptions SET reader = :me WHERE grp = :grp AND topic = :topic",
-        [{"me": worker, "grp": row.grp, "topic": row.topic} for row in mine if row.reader != worker],
-    )
-    return {(row.grp, row.topic) for row in mine}
-
-
-def others(tx: Tx, worker: str) -> list[tuple[str, Identity, bool]]:
-    """Each other worker with its process, and whether its lease has run out."""
     rows = tx.all(
-        "SELECT id, host, pid, born, renewed + lease < :now FROM workers WHERE id <> :me", me=worker
+        lambda: select(*SUBSCRIPTIONS.c["group_name", "topic", "reader"]).where(
+            or_(SUBSCRIPTIONS.c.reader == P.worker, _is_unread())
+        ),
+        worker=worker,
     )
-    return [(row[0], Identity(*row[1:4]), bool(row[4])) for row in rows]
+    mine = {(group, topic) for group, topic, reader in rows if reader == worker}
+    if unread := ({(group, topic) for group, topic, _ in rows} & wanted) - mine:
+        mine |= _take_up(tx, worker, unread)
+    return mine & wanted
+
+
+def _take_up(tx: Tx, worker: str, unread: set[tuple[str, str]]) -> set[tuple[str, str]]:
+    """Become the reader of these subscriptions, but for those that another worker is taking up."""
+    rows = tx.over(
+        lambda: (
+            select(*SUBSCRIPTIONS.c["group_name", "topic"])
+            .where(among(SUBSCRIPTIONS.c.group_name, P.some), _is_unread())
+            .with_for_update(skip_locked=True)
+        ),
+        {group for group, _ in unread},
+    )
+    taken = unread.intersection(map(tuple, rows))
+    tx.each(
+        lambda: (
+            update(SUBSCRIPTIONS)
+            .where(SUBSCRIPTIONS.c.group_name == P.group, SUBSCRIPTIONS.c.topic == P.topic)
+            .values(reader=P.worker)
+        ),
+        [{"worker": worker, "group": group, "topic": topic} for group, topic in taken],
+    )
+    return taken
+
+
+def others(tx: Tx, worker: str) -> list[OtherWorker]:
+    rows = tx.all(lambda: select(WORKERS).where(WORKERS.c.id != P.worker), worker=worker)
+    return [
+        OtherWorker(row.id, Identity(row.host, row.pid, row.born), row.renewed + row.lease < tx.now)
+        for row in rows
+    ]
 
 
 def per_group(tx: Tx) -> Counter[str]:
-    """How many live workers serve each group."""
-    rows = tx.column(f"SELECT groups FROM workers WHERE id IN ({ALIVE})")
+    """Count the live workers that serve each group."""
+    rows = tx.column(lambda: select(WORKERS.c.groups).where(_is_alive()))
     return Counter(group for groups in rows for group in groups.split())
 
 
+def any_alive(tx: Tx) -> bool:
+    return bool(per_group(tx))
+
+
 def leave(tx: Tx, worker: str) -> None:
-    """The worker is gone, and so are its leases."""
-    tx.run("DELETE FROM workers WHERE id = :id", id=worker)
+    """Forget a worker that is gone, which ends its leases."""
+    tx.run(lambda: delete(WORKERS).where(WORKERS.c.id == P.worker), worker=worker)
     outbox.give_back(tx, worker)
 
 
-def lapsed(tx: Tx, groups: list[str]) -> Sequence[Any]:
-    running = "FROM slices s WHERE state = 'running' AND grp || '' IN :groups"
-    return tx.all(f"SELECT epoch, grp, runner {running} AND {_LAPSED}", groups=groups)
+def runners_of(tx: Tx, worker: str) -> list[str]:
+    """List a worker's runners that have a claim."""
+    return tx.column(
+        lambda: select(CLAIMS.c.runner).where(CLAIMS.c.worker == P.worker).distinct(), worker=worker
+    )
 
 
-def take_over(tx: Tx, epoch: int) -> int:
-    return claims.take_back(tx, "epoch = :epoch", epoch=epoch)
+def _is_renewed() -> ColumnElement[bool]:
+    in_time = and_(WORKERS.c.id == CLAIMS.c.worker, WORKERS.c.renewed + CLAIMS.c.lease > P.now)
+    return select(WORKERS).where(in_time).exists()
 
 
-def any_alive(tx: Tx) -> bool:
-    return bool(tx.value(f"{ALIVE} LIMIT 1"))
+def lapsed_runners(tx: Tx) -> dict[str, set[str]]:
+    """Give each runner whose lease has run out, with the groups of its slices."""
+    found: dict[str, set[str]] = defaultdict(set)
+    for epoch, runner in tx.all(lambda: select(CLAIMS.c.epoch, CLAIMS.c.runner).where(~_is_renewed())):
+        groups = tx.column(
+            lambda: select(SLICES.c.group_name).where(SLICES.c.epoch == P.epoch).distinct(), epoch=epoch
+        )
+        found[runner].update(groups)
+    return found

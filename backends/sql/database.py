@@ -3,15 +3,19 @@
 import re
 from abc import ABC, abstractmethod
 from collections import namedtuple
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from enum import Enum, auto
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Column, Connection, Engine, LargeBinary, MetaData, PoolProxiedConnection, String, Table
 from sqlalchemy.exc import DBAPIError
 
 from tokenbus.contracts.errors import OutageError
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncEngine
 
 RECEIPTS = Table(
     "tokenbus_receipts",
@@ -38,6 +42,24 @@ def _driver_error(error: BaseException) -> BaseException:
     return error.orig if isinstance(error, DBAPIError) and error.orig else error
 
 
+class Access(Enum):
+    """What a transaction on the ledger may do, and what it keeps others from.
+
+    SQLite has one writer at a time.
+    """
+
+    LOOKUP = auto()
+    """It reads outside a transaction, so each statement has its own snapshot, and there is no `now`."""
+    READ = auto()
+    """It reads one snapshot, and takes no lock."""
+    UNLOCKED = auto()
+    """It writes rows that no command depends on."""
+    SHARED = auto()
+    """It writes beside others of its kind, under the locks of what it changes."""
+    EXCLUSIVE = auto()
+    """It is the only one, but for those that take no lock."""
+
+
 class Server(ABC):
     engine: Engine
     what: str
@@ -52,6 +74,13 @@ class Server(ABC):
 
     def is_interruption(self, error: BaseException) -> bool:
         """Whether the server has broken a statement off, for a timeout or a deadlock."""
+        return False
+
+    def is_deadlock(self, error: BaseException) -> bool:
+        """Tell whether the server has ended a transaction to break a deadlock."""
+        return self._is_deadlock(_driver_error(error))
+
+    def _is_deadlock(self, error: BaseException) -> bool:
         return False
 
     def outage(self, error: BaseException) -> OutageError | None:
@@ -78,6 +107,14 @@ class Server(ABC):
 
 
 class Database(Server):
+    """A user's database. Its engines' pools have no limit, since each profile has its own."""
+
+    has_one_writer = False
+
+    @abstractmethod
+    def make_async_engine(self) -> "AsyncEngine":
+        """Make an engine for async handlers, whose sessions are set up like those of `engine`."""
+
     def ping(self) -> None:
         with self.watched():
             self.engine.connect().close()
@@ -99,16 +136,13 @@ class LedgerDatabase(Server):
     """Its engine is in autocommit mode; the ledger writes BEGIN and COMMIT itself."""
 
     what = "the ledger"
-    clock: str
-    """SQL for the database's time in seconds."""
 
     @abstractmethod
-    def lock(self, connection: Connection) -> float:
-        """Begin a durable transaction, the only one to change the ledger's structure. Gives the time."""
+    def begin(self, connection: Connection, access: Access, locks: Collection[str]) -> float:
+        """Begin a transaction, and take these named locks. Gives the time. Its commit waits for the disk."""
 
-    @abstractmethod
-    def begin_read(self, connection: Connection) -> None:
-        """Begin a transaction that reads one snapshot."""
+    def lock(self, connection: Connection, names: Collection[str]) -> None:
+        """Take named locks until the transaction ends, where the database has more than one writer."""
 
     @abstractmethod
     def execute(self, connection: PoolProxiedConnection, sql: str, values: dict[str, Any]) -> list[Any]:
@@ -119,14 +153,18 @@ class LedgerDatabase(Server):
         self, connection: PoolProxiedConnection, sql: str, rows: Sequence[dict[str, Any]]
     ) -> None: ...
 
+    def copy(self, connection: PoolProxiedConnection, table: str, rows: Sequence[Mapping[str, Any]]) -> bool:
+        """Insert rows by a quicker way than statements, if there is one for so many. False if not."""
+        return False
+
     def prepare(self, connection: Connection) -> None:
         """Make room for the tables, inside the lock."""
 
     @abstractmethod
-    def advance(self, epoch: int, position: int) -> int | None:
-        """Record a job's progress without waiting for the disk. Gives the stop flag; None for a lost claim.
+    def record(self, epoch: int, outcomes: bytes) -> bool | None:
+        """Append outcomes to a claim without waiting for the disk. Gives its `must_apply`, or None.
 
-        This runs once a job, so it goes straight to the driver, on a connection of its own.
+        This runs once a job, so it is written for the driver, and has a connection of its own.
         """
 
     @abstractmethod

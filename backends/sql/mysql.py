@@ -1,11 +1,12 @@
 """MySQL and MariaDB, through PyMySQL."""
 
+import itertools
 import secrets
 import ssl
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import URL, Connection, create_engine, event, text
+from sqlalchemy import URL, Connection, Engine, create_engine, event, func, select, text
 from sqlalchemy.exc import OperationalError
 
 from tokenbus.backends.sql import mysql_connection
@@ -13,6 +14,9 @@ from tokenbus.backends.sql.database import RECEIPTS, Database, Receipt
 from tokenbus.backends.sql.mysql_connection import pymysql
 from tokenbus.backends.sql.mysql_durability import Durability
 from tokenbus.contracts.errors import OutageError, TokenbusError
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncEngine
 
 _DISK_FULL = {1021, 1114}
 # The codes of what ends by itself. A refused login or a missing database does not.
@@ -25,7 +29,8 @@ _UNAVAILABLE = {
     *(1158, 1159, 1160, 1161, 2002, 2003, 2006, 2013),  # the network
     *(1927, 3169, 4031),  # the server has ended the session
 }
-_LABELS = 4
+_LABELS = 256
+"""The most sessions of one runner that a takeover can find."""
 RECEIPTS.dialect_kwargs["mysql_engine"] = "InnoDB"  # another default engine might not roll back
 
 
@@ -45,13 +50,27 @@ class Target(Database):
             drivername="mysql+pymysql", query={"charset": "utf8mb4", "connect_timeout": "5", **url.query}
         )
         self._durability = Durability(what, url.query.get("durable"))
-        self.engine = create_engine(url.difference_update_query(["durable"]))
-        event.listen(self.engine, "do_connect", self._connect)
-        event.listen(self.engine, "connect", self._label)
-        if session != "tokenbus":  # a runner's, which should not start a handler that it cannot commit
-            event.listen(self.engine, "connect", self._durability.require)
+        self.engine = create_engine(url.difference_update_query(["durable"]), pool_size=0)
+        self._is_runner = session != "tokenbus"
+        self._labels = itertools.cycle(range(_LABELS))
+        event.listen(
+            self.engine, "do_connect", lambda _dialect, _record, _arguments, options: self._connect(options)
+        )
+        self._set_up_sessions(self.engine)
 
-    def _connect(self, _dialect: object, _record: object, _arguments: object, options: dict[str, Any]) -> Any:
+    def make_async_engine(self) -> "AsyncEngine":
+        from tokenbus.backends.sql import mysql_async
+
+        engine = mysql_async.new_engine(self.engine.url, self._connect)
+        self._set_up_sessions(engine.sync_engine)
+        return engine
+
+    def _set_up_sessions(self, engine: Engine) -> None:
+        event.listen(engine, "connect", self._label)
+        if self._is_runner:  # it should not start a handler that it cannot commit
+            event.listen(engine, "connect", self._durability.require)
+
+    def _connect(self, options: dict[str, Any]) -> Any:
         """Connect, and give a refusal that will not end as an error that names its cause."""
         try:
             return mysql_connection.connect(options)
@@ -70,7 +89,7 @@ class Target(Database):
     def _label(self, driver: Any, _: object) -> None:
         """Sessions have no name here, but others can see who holds a named lock."""
         with driver.cursor() as cursor:
-            for number in range(_LABELS):
+            for number in itertools.islice(self._labels, _LABELS):
                 cursor.execute("SELECT GET_LOCK(%s, 0)", (f"{self._session}/{number}",))
                 if cursor.fetchone()[0]:
                     return
@@ -96,18 +115,19 @@ class Target(Database):
         self._durability.require(connection.connection)
         super().commit(connection, receipts)
 
+    def _is_deadlock(self, error: BaseException) -> bool:
+        return _code(error) == 1213
+
     def is_interruption(self, error: BaseException) -> bool:
         return _code(error) in (1205, 1213, 1317, 1969, 3024)  # a lock wait, a deadlock, a kill, time limits
 
     def evict(self, session: str) -> None:
         # Without a login nothing can be ended. The takeover goes on, and its job fails with the cause.
         with suppress(_ConnectionRefused), self.watched(), self.engine.connect() as connection:
-            for number in range(_LABELS):
-                if holder := connection.scalar(
-                    text("SELECT IS_USED_LOCK(:name)"), {"name": f"{session}/{number}"}
-                ):
-                    try:
-                        connection.exec_driver_sql(f"KILL {int(holder)}")
-                    except OperationalError as error:
-                        if error.orig is None or error.orig.args[0] != 1094:  # it has just ended by itself
-                            raise
+            holders = select(*(func.is_used_lock(f"{session}/{number}") for number in range(_LABELS)))
+            for holder in filter(None, connection.execute(holders).one()):
+                try:
+                    connection.exec_driver_sql(f"KILL {int(holder)}")
+                except OperationalError as error:
+                    if error.orig is None or error.orig.args[0] != 1094:  # it has just ended by itself
+                        raise

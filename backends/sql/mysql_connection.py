@@ -9,7 +9,7 @@ import secrets
 import socket
 import weakref
 from collections.abc import Collection, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from tokenbus.backends.sql import watchdog
@@ -114,3 +114,9 @@ def connect(options: dict[str, Any]) -> Any:
     _mark_waits(connection, session)
     watchdog.watch(session)
     return connection
+
+
+def interrupt(connection: Any) -> None:
+    """End a connection from another thread, which wakes the one that may be waiting on it."""
+    with suppress(OSError, AttributeError):  # it is closed
+        connection._sock.shutdown(socket.SHUT_RDWR)

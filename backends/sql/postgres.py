@@ -1,6 +1,6 @@
 """PostgreSQL as a job's target, through psycopg 3."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import URL, Connection, text
 from sqlalchemy.exc import IntegrityError
@@ -8,8 +8,11 @@ from sqlalchemy.exc import IntegrityError
 from tokenbus.backends.sql import postgres_errors, watchdog
 from tokenbus.backends.sql.database import RECEIPTS, Database, Receipt
 from tokenbus.backends.sql.postgres_errors import psycopg
-from tokenbus.backends.sql.postgres_session import Session, new_engine
+from tokenbus.backends.sql.postgres_session import Session, attach, connect_arguments, new_engine
 from tokenbus.contracts.errors import OutageError
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncEngine
 
 # It comes last and is local, so it holds whatever the server, a pooler's other clients or the handler set.
 # Every other value waits for the disk, and is left as it is.
@@ -23,8 +26,23 @@ _COMMIT_SECONDS = watchdog.EARLIEST_CUT - 1
 class Target(Database):
     def __init__(self, url: URL, what: str, session: str) -> None:
         self.what = what
-        self.engine = new_engine(url, session)
+        self.engine = new_engine(url, session, pool_size=0)
+        self._url, self._session = url, session
         self._insert = ""
+
+    def make_async_engine(self) -> "AsyncEngine":
+        from sqlalchemy.ext.asyncio import create_async_engine
+
+        url, arguments = (
+            self._url.set(drivername="postgresql+psycopg"),
+            connect_arguments(self._url, self._session),
+        )
+        engine = create_async_engine(url, connect_args=arguments, pool_size=0)
+        attach(engine.sync_engine)
+        return engine
+
+    def _is_deadlock(self, error: BaseException) -> bool:
+        return postgres_errors.is_deadlock(error)
 
     def is_outage(self, error: BaseException) -> bool:
         return postgres_errors.is_outage(error)
@@ -41,11 +59,18 @@ class Target(Database):
         session: Session = pooled.info[Session]
         driver: Any = pooled.driver_connection
         idle = session.pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE
-        chain = not idle and not connection.in_nested_transaction() and driver.isolation_level is None
+        is_async = connection.dialect.is_async  # such a session goes back to the pool at once
+        chain = (
+            not (idle or is_async or connection.in_nested_transaction()) and driver.isolation_level is None
+        )
         ending = ";COMMIT;BEGIN" if chain else "" if idle else ";COMMIT"
         deadline = None if idle else session.server_time() + _COMMIT_SECONDS
+        statements = self._insertion(connection, receipts, deadline) + ending
         try:
-            session.run((self._insertion(receipts, deadline) + ending).encode())
+            if is_async:
+                pooled.cursor().execute(statements)
+            else:
+                session.run(statements.encode())
         except psycopg.IntegrityError as error:
             if isinstance(error, psycopg.errors.NotNullViolation) and error.diag.table_name == RECEIPTS.name:
                 raise OutageError(self.what, "a commit reached it too late") from None
@@ -53,15 +78,15 @@ class Target(Database):
         if not chain:
             Connection.commit(connection)
 
-    def _insertion(self, receipts: list[Receipt], deadline: float | None) -> str:
+    def _insertion(self, connection: Connection, receipts: list[Receipt], deadline: float | None) -> str:
         """Write the statement that inserts the receipts. It fails if it arrives after the deadline.
 
         A proxy may deliver a commit long after its connection was cut. By then the job may have run again,
         and the receipt that would stop it may have been deleted.
         """
         if not self._insert:  # in full, since a handler may change the search path
-            schema = self.engine.dialect.identifier_preparer.quote_identifier(
-                self.engine.dialect.default_schema_name or "public"
+            schema = connection.dialect.identifier_preparer.quote_identifier(
+                connection.dialect.default_schema_name or "public"
             )
             self._insert = f"INSERT INTO {schema}.{RECEIPTS.name} VALUES "
         jobs = [f"'{job}'" for job, _ in receipts]  # hex digits, like the plans

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 else:
     psycopg = require("psycopg", "postgres")
 
-__all__ = ["checked", "is_interruption", "is_outage", "is_storage_fault", "psycopg"]
+__all__ = ["checked", "is_deadlock", "is_interruption", "is_outage", "is_storage_fault", "psycopg"]
 
 # Connection, resources (a full disk), shutdown, I/O, a standby, and a session ended for taking too long.
 _OUTAGES = ("08", "53", "57P", "58", "25006", "25P03", "25P04")
@@ -31,6 +31,10 @@ def is_storage_fault(error: BaseException) -> bool:
 
 def is_interruption(error: BaseException) -> bool:
     return isinstance(error, psycopg.Error) and error.sqlstate in _INTERRUPTIONS
+
+
+def is_deadlock(error: BaseException) -> bool:
+    return isinstance(error, psycopg.errors.DeadlockDetected)
 
 
 def checked(result: "psycopg.pq.abc.PGresult") -> "psycopg.pq.abc.PGresult":

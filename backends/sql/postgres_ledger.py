@@ -2,7 +2,7 @@
 
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,7 +10,7 @@ from sqlalchemy import URL, Connection, PoolProxiedConnection, event, text
 from sqlalchemy.pool import ConnectionPoolEntry
 
 from tokenbus.backends.sql import postgres_errors
-from tokenbus.backends.sql.database import PARAMETER, LedgerDatabase, row_maker
+from tokenbus.backends.sql.database import PARAMETER, Access, LedgerDatabase, row_maker
 from tokenbus.backends.sql.postgres_errors import checked, psycopg
 from tokenbus.backends.sql.postgres_session import Session, new_engine
 from tokenbus.backends.sql.postgres_text import allow_any_text
@@ -31,13 +31,23 @@ _SETTINGS = (
     "SET default_transaction_isolation = 'read committed';"
     "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
 )
-# A read holds no lock that others wait for, so it may pause for longer than a write.
-_BEGIN_READ = (
-    b"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL idle_in_transaction_session_timeout = 60000"
-)
+_BEGIN = {
+    # A read holds no lock that others wait for, so it may pause for longer than a write.
+    Access.READ: "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;"
+    "SET LOCAL idle_in_transaction_session_timeout = 60000",
+    Access.UNLOCKED: "BEGIN",
+    Access.SHARED: "BEGIN; SELECT pg_advisory_xact_lock_shared({namespace})",
+    Access.EXCLUSIVE: "BEGIN; SELECT pg_advisory_xact_lock({namespace})",
+}
+_CLOCK = "SELECT date_part('epoch', clock_timestamp())"
+# The claim's row is only locked. A new version for each job would pile up under an old snapshot.
+_RECORD = b"""WITH claim AS (SELECT epoch, must_apply FROM claims WHERE epoch = $1 FOR SHARE),
+                   appended AS (INSERT INTO outcomes (epoch, body) SELECT epoch, $2::bytea FROM claim)
+              SELECT must_apply FROM claim"""
+_ROWS_TO_COPY = 32
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=1024)
 def _numbered(sql: str) -> tuple[bytes, list[str]]:
     """The statement with $1, $2 and so on, and the names that those stand for."""
     names = list(dict.fromkeys(name for _, name in PARAMETER.findall(sql)))
@@ -93,12 +103,9 @@ def _refuse_shared_backends(driver: "psycopg.Connection[Any]", session: Session)
 class LedgerHome(LedgerDatabase):
     """Each namespace has a schema of its own, so projects can share a database."""
 
-    clock = "date_part('epoch', statement_timestamp())"
-
     def __init__(self, url: URL, namespace: str) -> None:
         self._name = f"tokenbus_{namespace}" if namespace else "tokenbus"
-        locked = f"pg_advisory_xact_lock({zlib.crc32(self._name.encode())})"
-        self._lock = f"BEGIN; SELECT date_part('epoch', clock_timestamp()) FROM {locked}".encode()
+        self._key = zlib.crc32(self._name.encode())
         self._quick: Connection | None = None
         self._has_checked_pooler = False
         self.engine = new_engine(
@@ -125,11 +132,20 @@ class LedgerHome(LedgerDatabase):
     def is_storage_fault(self, error: BaseException) -> bool:
         return postgres_errors.is_storage_fault(error)
 
-    def lock(self, connection: Connection) -> float:
-        return float(connection.info[Session].run(self._lock).get_value(0, 0))
+    def _is_deadlock(self, error: BaseException) -> bool:
+        return postgres_errors.is_deadlock(error)
 
-    def begin_read(self, connection: Connection) -> None:
-        connection.info[Session].run(_BEGIN_READ)
+    def begin(self, connection: Connection, access: Access, locks: Collection[str]) -> float:
+        statements = [_BEGIN[access].format(namespace=self._key), *self._locking(locks), _CLOCK]
+        return float(connection.info[Session].run(";".join(statements).encode()).get_value(0, 0))
+
+    def lock(self, connection: Connection, names: Collection[str]) -> None:
+        connection.info[Session].run(";".join(self._locking(names)).encode())
+
+    def _locking(self, names: Collection[str]) -> list[str]:
+        """Write statements that take advisory locks, always in the same order."""
+        keys = sorted({zlib.crc32(name.encode()) >> 1 for name in names})
+        return [f"SELECT pg_advisory_xact_lock({self._key >> 1}, {key})" for key in keys]
 
     def execute(self, connection: PoolProxiedConnection, sql: str, values: dict[str, Any]) -> list[Any]:
         rows: list[Any] = connection.info[_Statements].execute(sql, values)
@@ -140,24 +156,34 @@ class LedgerHome(LedgerDatabase):
     ) -> None:
         connection.cursor().executemany(PARAMETER.sub(r"%(\2)s", sql), rows)
 
+    def copy(self, connection: PoolProxiedConnection, table: str, rows: Sequence[Mapping[str, Any]]) -> bool:
+        if len(rows) < _ROWS_TO_COPY:
+            return False
+        cursor: Any = connection.cursor()
+        columns = '", "'.join(rows[0])
+        with cursor.copy(f'COPY "{table}" ("{columns}") FROM STDIN') as copy:
+            for row in rows:
+                copy.write_row(tuple(row.values()))
+        return True
+
     def prepare(self, connection: Connection) -> None:
         if not connection.scalar(
             text("SELECT 1 FROM pg_namespace WHERE nspname = :name"), {"name": self._name}
         ):
             connection.exec_driver_sql(f'CREATE SCHEMA "{self._name}"')
 
-    def advance(self, epoch: int, position: int) -> int | None:
+    def record(self, epoch: int, outcomes: bytes) -> bool | None:
         try:
             if self._quick is None or self._quick_pool is not self.engine.pool:  # an outage replaces the pool
                 self._connect_quick()
             with self._quick_session:
-                values = (b"%d" % position, b"%d" % epoch)
-                result = checked(self._quick_session.pgconn.exec_prepared(b"advance", values))
+                values = (epoch.to_bytes(8), outcomes)
+                result = checked(self._quick_session.pgconn.exec_prepared(b"record", values, (1, 1)))
         except Exception:
             self.close()  # the pooled connections are as dead as this one
             with self.watched():
                 raise
-        return int(result.get_value(0, 0) or 0) if result.ntuples else None
+        return result.get_value(0, 0) == b"t" if result.ntuples else None
 
     def _connect_quick(self) -> None:
         self._drop_quick()
@@ -165,9 +191,8 @@ class LedgerHome(LedgerDatabase):
         self._quick = self.engine.connect()
         self._quick_session: Session = self._quick.info[Session]
         self._quick_session.run(b"SET synchronous_commit = off")
-        update = b"UPDATE slices SET pos = $1, attempt = 0, spent = 0 WHERE epoch = $2 RETURNING stop"
         with self._quick_session:
-            checked(self._quick_session.pgconn.prepare(b"advance", update))
+            checked(self._quick_session.pgconn.prepare(b"record", _RECORD))
 
     def _drop_quick(self) -> None:
         if self._quick is not None:

@@ -1,18 +1,22 @@
 """SQLite."""
 
-import re
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from sqlalchemy import URL, Connection, PoolProxiedConnection, create_engine, event
 
 from tokenbus.backends import sqlite_file
-from tokenbus.backends.sql.database import PARAMETER, Database, LedgerDatabase, row_maker
+from tokenbus.backends.sql.database import PARAMETER, Access, Database, LedgerDatabase, row_maker
 
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+_RECORD = "INSERT INTO outcomes (epoch, body) SELECT epoch, ? FROM claims WHERE epoch = ?"
 _FOR_EVER = 2_000_000  # seconds; SQLite counts its wait in 32-bit milliseconds
 
 
@@ -34,11 +38,24 @@ class _Connection(sqlite3.Connection):
 
 
 class Target(Database):
+    has_one_writer = True
+
     def __init__(self, url: URL, what: str, session: str) -> None:
         self.what = f"{what} ({url.database})"
         options = {"isolation_level": None, "timeout": _FOR_EVER, "factory": _Connection}
-        self.engine = create_engine(url.set(drivername="sqlite"), connect_args=options)
+        self.engine = create_engine(url.set(drivername="sqlite"), connect_args=options, pool_size=0)
         event.listen(self.engine, "begin", self._begin)
+
+    def make_async_engine(self) -> "AsyncEngine":
+        from sqlalchemy.ext.asyncio import create_async_engine
+
+        url, options = (
+            self.engine.url.set(drivername="sqlite+aiosqlite"),
+            {"isolation_level": None, "timeout": _FOR_EVER},
+        )
+        engine = create_async_engine(url, connect_args=options, pool_size=0)
+        event.listen(engine.sync_engine, "begin", self._begin)
+        return engine
 
     @staticmethod
     def _begin(connection: Connection) -> None:
@@ -60,23 +77,27 @@ class Target(Database):
         """SQLite has no sessions: its locks end with the process, which the takeover kills."""
 
 
+@lru_cache(maxsize=1024)
+def _cut_at_lists(sql: str) -> tuple[list[str], list[tuple[str, bool]]]:
+    """Give a statement's text around its lists, and each parameter's name with whether it is a list."""
+    parameters = [(name, bool(is_list)) for is_list, name in PARAMETER.findall(sql)]
+    return PARAMETER.sub(lambda match: " IN (\0)" if match[1] else "?", sql).split("\0"), parameters
+
+
 def _spread(sql: str, values: dict[str, Any]) -> tuple[str, Any]:
-    """A list becomes a parameter for each of its items."""
-    if " IN :" not in sql:
-        return sql, values
+    """Give a list a parameter for each of its items."""
+    (text, *rest), parameters = _cut_at_lists(sql)
     flat: list[Any] = []
-
-    def marks(match: re.Match[str]) -> str:
-        items = values[match[2]] if match[1] else [values[match[2]]]
-        flat.extend(items)
-        return f" IN ({','.join('?' * len(items))})" if match[1] else "?"
-
-    return PARAMETER.sub(marks, sql), flat
+    for name, is_list in parameters:
+        if is_list:
+            flat += values[name]
+            text += ",".join("?" * len(values[name])) + rest.pop(0)
+        else:
+            flat.append(values[name])
+    return text, flat
 
 
 class LedgerHome(LedgerDatabase):
-    clock = "clock()"
-
     def __init__(self, url: URL, namespace: str) -> None:
         self._path = Path(str(url.database))
         self._quick: sqlite3.Connection | None = None
@@ -89,9 +110,7 @@ class LedgerHome(LedgerDatabase):
         )
 
     def _connect(self) -> sqlite3.Connection:
-        connection = sqlite_file.connect(self._path, durable=True)
-        connection.create_function("clock", 0, time.time, deterministic=True)  # once for each statement
-        return connection
+        return sqlite_file.connect(self._path, durable=True)
 
     def is_outage(self, error: BaseException) -> bool:
         return sqlite_file.is_outage(error)
@@ -99,14 +118,14 @@ class LedgerHome(LedgerDatabase):
     def is_storage_fault(self, error: BaseException) -> bool:
         return sqlite_file.is_storage_fault(error)
 
-    def lock(self, connection: Connection) -> float:
+    def begin(self, connection: Connection, access: Access, locks: Collection[str]) -> float:
         driver = connection.connection.driver_connection
         assert driver is not None
-        sqlite_file.execute(driver, "BEGIN IMMEDIATE")
+        if access is Access.READ:
+            driver.execute("BEGIN")
+        else:
+            sqlite_file.execute(driver, "BEGIN IMMEDIATE")
         return time.time()
-
-    def begin_read(self, connection: Connection) -> None:
-        connection.connection.cursor().execute("BEGIN")
 
     def execute(self, connection: PoolProxiedConnection, sql: str, values: dict[str, Any]) -> list[Any]:
         cursor = connection.cursor()
@@ -120,14 +139,14 @@ class LedgerHome(LedgerDatabase):
     ) -> None:
         connection.cursor().executemany(sql, rows)
 
-    def advance(self, epoch: int, position: int) -> int | None:
+    def record(self, epoch: int, outcomes: bytes) -> bool | None:
         try:
             if self._quick is None:
                 self._quick = sqlite_file.connect(self._path, durable=False, patient=False)
-            update = "UPDATE slices SET pos = ?, attempt = 0, spent = 0 WHERE epoch = ?"
-            if sqlite_file.execute(self._quick, update + " AND stop = 0", (position, epoch)).rowcount:
-                return 0
-            return 1 if sqlite_file.execute(self._quick, update, (position, epoch)).rowcount else None
+            # In two statements, since RETURNING would cost each job more than the second costs a few.
+            if sqlite_file.execute(self._quick, _RECORD + " AND NOT must_apply", (outcomes, epoch)).rowcount:
+                return False
+            return True if sqlite_file.execute(self._quick, _RECORD, (outcomes, epoch)).rowcount else None
         except sqlite3.Error:
             with self.watched():
                 raise

@@ -114,9 +114,9 @@ async def plan(job: "Job") -> None:
         layout = planning.lay_out(
             settings, found, Schema(target, table, catalog.history(table).columns), target
         )
-        id_ = digest(step.ledger_id, step.scope, target.canonical(table))
+        id_ = digest(step.ledger_id, step.root, target.canonical(table))
         mine = _fingerprints(job)
-        run = catalog.run(id_) or Run(id_, table, step.scope, step.ledger_id, step.began, settings.mode, mine)
+        run = catalog.run(id_) or Run(id_, table, step.root, step.ledger_id, step.began, settings.mode, mine)
         run.shared = dict(run.shared.items() & mine.items())
         if run.mode != settings.mode:
             raise UsageError(

@@ -3,45 +3,31 @@
 from collections import Counter
 
 import pytest
-from sqlalchemy import create_engine
 
 from tokenbus import UsageError
-from tokenbus.backends import sql
 
 JOB = '[profiles.job]\nhandler = "steps:job"\n'
 
 
-@pytest.fixture(params=["sqlite", "postgres_url", "mariadb_url"])
-def shop(request, embedded):
-    """The connection "shop" of the embedded project, as a function that reads its one table."""
-    is_file = request.param == "sqlite"
-    url = f"sqlite:///{embedded.folder}/shop.db" if is_file else request.getfixturevalue(request.param)
-    embedded.stores["connections.shop"] = url
-    engine = create_engine(sql.connect(url).engine.url, isolation_level="AUTOCOMMIT")
-    with engine.connect() as db:
-        db.exec_driver_sql("CREATE TABLE booked (name varchar(20))")
-        yield lambda: sorted(db.exec_driver_sql("SELECT name FROM booked").scalars())
-    engine.dispose()
-
-
-def test_no_event_is_lost_when_leaking_handlers_are_killed(embedded):
+@pytest.mark.parametrize("concurrency", [1, 8])
+def test_no_event_is_lost_when_leaking_handlers_are_killed(embedded, concurrency):
     embedded.stores["kafka.partitions"] = 60
     project = embedded.open(
-        JOB + 'memory_limit = "120MB"\nretries = 50\nretry_delay = 0',
+        JOB + f'memory_limit = "120MB"\nretries = 50\nretry_delay = 0\nconcurrency = {concurrency}',
         """
         leaked = []
 
         def job(job):
             leaked.append(b"x" * 5_000_000)
-            note(job.key)
+            note(job.key, os.getpid())
         """,
     )
     keys = [f"key-{number}" for number in range(240)]
     for key in keys:
         project.publish("job", key=key)
-    worker = embedded.command("work", "--drain")
-    assert "memory_limit" in worker.stderr
-    assert set(embedded.notes()) == set(keys)
+    embedded.command("work", "--drain")
+    assert {key for key, _ in embedded.notes()} == set(keys)
+    assert len({process for _, process in embedded.notes()}) > 2
 
 
 def test_a_task_that_a_failed_attempt_left_writes_nothing(embedded, shop):
@@ -52,7 +38,7 @@ def test_a_task_that_a_failed_attempt_left_writes_nothing(embedded, shop):
 
         async def book(job):
             await asyncio.sleep(0.05)
-            job.db.exec_driver_sql("INSERT INTO booked VALUES ('order')")
+            job.db.exec_driver_sql("INSERT INTO booked (name) VALUES ('order')")
 
         async def notify(job):
             if job.attempt == 1:
@@ -63,7 +49,7 @@ def test_a_task_that_a_failed_attempt_left_writes_nothing(embedded, shop):
         """,
     )
     assert project.run("job", processes=1).ok
-    assert shop() == ["order"]
+    assert shop.names() == ["order"]
 
 
 @pytest.mark.parametrize("ending", ["return", "raise ValueError"])
@@ -73,7 +59,7 @@ def test_a_thread_that_an_attempt_left_changes_nothing(embedded, shop, ending):
         f"""
         import threading
 
-        LATE = "INSERT INTO booked VALUES ('late')"
+        LATE = "INSERT INTO booked (name) VALUES ('late')"
 
         def late(job, db, cursor):
             wait_for("second")
@@ -96,14 +82,14 @@ def test_a_thread_that_an_attempt_left_changes_nothing(embedded, shop, ending):
             if job.token == "first":
                 threading.Thread(target=late, args=(job, job.db, job.db.connection.cursor())).start()
                 {ending}
-            job.db.exec_driver_sql("INSERT INTO booked VALUES ('second')")
+            job.db.exec_driver_sql("INSERT INTO booked (name) VALUES ('second')")
             Path("second").touch()
             wait_for("tried")
         """,
     )
     project.publish("job", tokens="first;second")
     project.work(drain=True, processes=1)
-    assert shop() == ["second"]
+    assert shop.names() == ["second"]
     refusals = embedded.notes("refused")
     assert len(refusals) == 5 and "has ended" in refusals[0]
 

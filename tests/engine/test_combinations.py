@@ -9,7 +9,7 @@ import pytest
 from tests.engine.test_groups import append
 from tests.engine.test_routes import REPORT, fan_out
 from tests.site import until
-from tokenbus.consumers import chores
+from tokenbus.consumers.worker import retention
 
 WITH_DB = '[connections]\nw = "sqlite:///w.db"\n[profiles.job]\nhandler = "steps:job"\ntransaction = "w"\n'
 BATCH = '[profiles.job]\nhandler = "steps:job"\nbatch = 3\n'
@@ -98,14 +98,15 @@ def test_a_dead_batch_is_shown_and_freed_for_each_of_its_runs(site):
 
 
 def test_skip_passes_over_no_more_than_what_is_left_of_a_failed_batch(embedded):
-    project = embedded.open(BATCH, FAILING_BATCH)
-    append(project, "job", [(key, key, []) for key in (b"a", b"b", b"c", b"d")])
+    project = embedded.open(BATCH.replace("batch = 3", "batch = 6"), FAILING_BATCH)
+    append(project, "job", [(key, key, []) for key in b"a b c d e f g".split()])
     project.work(drain=True)
+    project.cancel(profile="job", key="e")
     project.cancel(profile="job", key="b")
-    assert project.skip(profile="job") == 2
+    assert project.skip(profile="job") == 4  # two that failed alone, and two of the rest
     embedded.touch("fixed")
     project.work(drain=True)
-    assert embedded.notes() == ["d"]
+    assert embedded.notes() == ["g"]
 
 
 def test_another_clients_failed_record_can_be_cancelled_by_its_run(embedded):
@@ -147,7 +148,7 @@ def test_cancelled_work_stays_cancelled_after_pruning(embedded):
         project.publish("job", value, key="k", id=value)
     project.work(drain=True)
     project.cancel("2")
-    project.call(chores.prune(project.stores))
+    project.call(retention.prune(project.stores))
     project.skip("bad")
     assert project.work(drain=True).ok and embedded.notes() == [3]
 

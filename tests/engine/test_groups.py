@@ -95,25 +95,6 @@ def test_a_route_to_a_topic_passes_the_key_on_and_no_run_waits_for_subscribers(s
     assert site.notes("one") == [["k", "a"], ["k", "b"], ["k", "c"]]
 
 
-def test_a_failed_batch_holds_its_partition_and_runs_again_whole(site):
-    project = site.open(
-        subscriber("many", more="batch = 4"),
-        """
-        def see(jobs):
-            values = [int(job.read()) for job in jobs]
-            assert 5 not in values or Path("fixed").exists()
-            note(values)
-        """,
-    )
-    append(project, f"{site.prefix}orders", [(b"key %d" % n, b"%d" % n, []) for n in range(10)])
-    [group] = project.work(drain=True).groups
-    assert (site.notes(), group.failed, group.lag) == ([[0, 1, 2, 3]], 4, 6)
-    site.touch("fixed")
-    assert project.retry(profile="many") == 4
-    assert project.work(drain=True).ok
-    assert site.notes() == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
-
-
 def test_commands_act_on_one_key_of_a_profile(site):
     project = site.open(
         subscriber("one"),

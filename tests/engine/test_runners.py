@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.engine.test_groups import append
 from tests.site import TOKENBUS
 
 LOOKING = """
@@ -39,22 +40,38 @@ def test_a_handler_has_a_process_of_its_own(embedded, command):
     options = {"input": "for the command", "capture_output": True, "text": True}
     done = subprocess.run(command, shell=True, cwd=embedded.folder, check=True, **options)
     assert done.stdout.endswith("printed at once") and "logged this" in done.stderr
-    assert embedded.notes() == [["", [], True, 1]]
+    assert embedded.notes() == [["", [], True, 3]]  # its channel, and the pair of its event loop
 
 
-def test_a_claim_whose_answer_was_lost_is_taken_back(embedded):
-    handlers = """
+@pytest.mark.parametrize("concurrency", [1, 5])
+@pytest.mark.parametrize("operation", ["claim", "record", "apply"])
+def test_each_job_runs_once_when_the_ledgers_answer_is_lost(embedded, operation, concurrency):
+    handlers = f"""
+        import itertools
+
         from tokenbus import OutageError
-        from tokenbus.consumers.runner import Runner
+        from tokenbus.backends.ledger import Ledger
 
-        def losing_one(self, usual=Runner._claim):
-            if (claim := usual(self)) and not Path("lost").exists():
-                Path("lost").touch()
+        usual, calls = Ledger.__dict__["{operation}"], itertools.count()
+
+        def losing_every_third(ledger, *arguments, **options):
+            answer = usual.__get__(ledger)(*arguments, **options)
+            if next(calls) % 3 == 0:
+                note("lost")
                 raise OutageError("the ledger", "the connection was reset")
-            return claim
+            return answer
 
-        Runner._claim = losing_one
+        Ledger.{operation} = losing_every_third
+
+        def job(job):
+            time.sleep(0.02)
+            note("job", job.key, int(job.read()), job.attempt)
+            assert int(job.read()) % 7 or job.attempt > 1
     """
-    embedded.write('[profiles.job]\nhandler = "steps:nothing"', handlers)
-    embedded.command("run", "job", timeout=30)
-    assert (embedded.folder / "lost").exists()
+    settings = f"concurrency = {concurrency}\nretries = 1\nretry_delay = 0"
+    project = embedded.open(f'[profiles.job]\nhandler = "steps:job"\n{settings}', handlers)
+    append(project, "job", [(b"%d" % (n % 4), b"%d" % n, []) for n in range(40)])
+    embedded.command("work", "--drain", "--processes", 1, timeout=60)
+    expected = [[str(n % 4), n, attempt] for n in range(40) for attempt in ([1] if n % 7 else [1, 2])]
+    assert embedded.notes("lost")
+    assert sorted(embedded.notes("job"), key=lambda note: note[0]) == sorted(expected)

@@ -132,7 +132,7 @@ class Faults:
     def _busy(self, among=None):
         """A worker and a runner of it that is in a job or has just been, or nothing."""
         history = self.site.history
-        working = among or {attempt.pid for attempt in history.attempts[-100:]} | history.current.keys()
+        working = among or {attempt.pid for attempt in (*history.attempts[-100:], *history.current.values())}
         pairs = [
             (worker, runner)
             for worker in self.site.workers
@@ -189,10 +189,10 @@ WEIGHTS = {
     "freeze_producer": 4,
     "add_or_remove_worker": 8,
     "roll_out": 5,
-    "restart_kafka": 0.5,  # these are few, since each stalls several sites for a while
-    "kill_kafka": 0.5,
-    "restart_postgres": 0.5,
-    "kill_postgres": 1,
+    "restart_kafka": 4,
+    "kill_kafka": 4,
+    "restart_postgres": 6,
+    "kill_postgres": 7,
 }
 
 

@@ -5,6 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from sys import intern
 
+CONCURRENT = ("tasks", "threads")
+
 
 @dataclass(slots=True, eq=False)
 class Attempt:
@@ -32,7 +34,7 @@ class History:
         self.attempts = []
         self.done = set()  # jobs whose handler has returned
         self.complaints = []
-        self.current = {}  # by process id
+        self.current = {}  # by process id and the attempt's number there
         self.freezes = []  # (process id, from, to)
         self.orphans = []  # (process id, when its supervisor was killed)
         self.ledger_crashes = []
@@ -51,15 +53,16 @@ class History:
 
     def add(self, when, pid, kind, *fields):
         if kind == "start":
-            self.current[pid] = Attempt(when, pid, *(intern(f) if isinstance(f, str) else f for f in fields))
-            self.attempts.append(self.current[pid])
+            attempt = Attempt(when, pid, *(intern(f) if isinstance(f, str) else f for f in fields[1:]))
+            self.current[pid, fields[0]] = attempt
+            self.attempts.append(attempt)
         elif kind in ("end", "failed"):
-            attempt = self.current.pop(pid)
+            attempt = self.current.pop((pid, fields[0]))
             attempt.end, attempt.returned, attempt.succeeded = when, True, kind == "end"
             if attempt.succeeded:
                 self.done.add(attempt.job)
         elif kind == "alive":
-            self.current[pid].end = when
+            self.current[pid, fields[0]].end = when
         elif kind == "batch":
             self.done.update(("bulk", run, 0, position) for run, position in fields[0])
         else:
@@ -72,11 +75,16 @@ class History:
         return groups
 
     def thawed(self):
-        """For each freeze of a process, the one attempt that it was in or was about to begin."""
+        """For each freeze of a process, the attempts that it was in or was about to begin."""
         processes, found = self.by(lambda attempt: attempt.pid), set()
         for pid, frozen, _ in self.freezes:
             own = (a for a in processes[pid] if abs(a.start - frozen) < 60)  # process ids come round again
-            later = (a for a in own if not a.returned or a.end > frozen)
-            if attempt := next(later, None):
-                found.add(attempt)
+            later = [a for a in own if not a.returned or a.end > frozen]
+            found.update(later[:1])
+            lanes = {attempt.job[:3]: attempt for attempt in reversed(later) if attempt.profile in CONCURRENT}
+            found.update(
+                attempt
+                for attempt in lanes.values()
+                if attempt.start < frozen or attempt.profile == "threads"
+            )
         return found

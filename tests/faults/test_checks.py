@@ -10,9 +10,9 @@ def history_of(*attempts):
     history = History()
     for start, end, pid, position, *rest in attempts:
         profile, run, fact = (*rest, *("write", 0, "a")[len(rest) :])
-        history.add(start, pid, "start", profile, run, 0, position, fact)
+        history.add(start, pid, "start", start, profile, run, 0, position, fact)
         if end:
-            history.add(end, pid, "end")
+            history.add(end, pid, "end", start)
     return history
 
 
@@ -83,6 +83,6 @@ def test_a_missing_job_is_named():
 
 def test_half_a_line_from_a_killed_process_is_passed_over():
     history = History()
-    history.read(b'[1.0, 7, "batch", [[0, 1], [0[2.0, 8, "start", "write", 0, 0, 0, null]\n[3.0, 8, "e')
-    history.read(b'nd"]\n')
+    history.read(b'[1.0, 7, "batch", [[0, 1], [0[2.0, 8, "start", 1, "write", 0, 0, 0, null]\n[3.0, 8, "e')
+    history.read(b'nd", 1]\n')
     assert history.done == {("write", 0, 0, 0)}

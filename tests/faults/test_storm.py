@@ -5,7 +5,9 @@ import pytest
 from tests.faults.storm import STORES, Plan, storm
 from tests.faults.workload import Workload
 
-SMALL = Workload(write=200, shared=130, branch=5, awaited=20, events=200, slow_seconds=0.5)
+SMALL = Workload(
+    write=200, shared=130, branch=5, awaited=20, events=200, tasks=120, threads=40, slow_seconds=0.5
+)
 FAULTS = {
     STORES[0]: ["kill_producer", "kill_after_commit", "freeze_worker", "kill_supervisor", "roll_out"],
     STORES[1]: ["kill_runner", "kill_postgres", "freeze_runner", "add_or_remove_worker"],
@@ -36,7 +38,8 @@ def test_the_harness_sees_a_safeguard_that_is_broken(
     tmp_path, sabotage, fault, slow_seconds, violation, broken
 ):
     stores = "embedded-sqlite-sqlite-apart"
-    workload = Workload(write=300, shared=1, branch=1, awaited=1, events=1, slow_seconds=slow_seconds)
+    one_each = dict.fromkeys(["shared", "branch", "awaited", "events", "tasks", "threads", "leaky"], 1)
+    workload = Workload(write=300, **one_each, slow_seconds=slow_seconds)
     plan = Plan({stores: [fault]}, runs=1, workload=workload, sabotage=sabotage if broken else "")
     # A fault may fall where it does no harm, as when it freezes a supervisor that holds the ledger's lock.
     for attempt in range(6 if broken else 1):

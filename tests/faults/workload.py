@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-WRITERS = ["write", "branch", "report", "summary", "bulk"]  # the profiles with job.db
+WRITERS = ["write", "branch", "report", "summary", "bulk", "tasks", "threads"]  # those with a transaction
 
 
 @dataclass(frozen=True)
@@ -12,12 +12,16 @@ class Workload:
     branch: int = 8
     awaited: int = 60
     events: int = 600
+    tasks: int = 400
+    threads: int = 100
+    leaky: int = 10
     slow: int = 1
     slow_seconds: float = 2.5
 
     def jobs(self):
         """Profile by profile, the number of jobs in a run."""
-        calls = {name: getattr(self, name) for name in ("write", "shared", "branch", "awaited", "slow")}
+        routes = "write", "shared", "branch", "awaited", "slow", "tasks", "threads", "leaky"
+        calls = {name: getattr(self, name) for name in routes}
         once = dict.fromkeys(["split", "after", "report", "summary"], 1)
         return calls | once | {"leaf": sum(range(self.branch)), "audit": self.events, "bulk": self.events}
 

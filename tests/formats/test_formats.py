@@ -108,8 +108,8 @@ def test_workers_that_start_at_once_set_up_and_migrate_one_ledger(request, tmp_p
     url = f"sqlite:///{tmp_path}/ledger.db" if database == "sqlite" else request.getfixturevalue(database)
 
     def start(_):
-        with closing(Ledger(Config(ledger=url))) as ledger, ledger.read() as tx:
-            return ledger.id, tx.value("SELECT count(*) FROM meta WHERE name = 'migrated'")
+        with closing(Ledger(Config(ledger=url))) as ledger:
+            return ledger.id, len(ledger.own_topics())
 
     with ThreadPoolExecutor(4) as threads:
         [(first, migrated)] = set(threads.map(start, range(4)))
@@ -117,7 +117,7 @@ def test_workers_that_start_at_once_set_up_and_migrate_one_ledger(request, tmp_p
         scripts = shutil.copytree(connection.MIGRATIONS, tmp_path / "migrations")
         (scripts / "versions/next.py").write_text(
             f"from alembic import op\nrevision, down_revision = '8888', '{connection.REVISION}'\n"
-            "def upgrade(): op.execute(\"INSERT INTO meta VALUES ('migrated', '')\")"
+            "def upgrade(): op.execute(\"INSERT INTO topics (name) VALUES ('migrated')\")"
         )
         monkeypatch.setattr(connection, "MIGRATIONS", scripts)
         monkeypatch.setattr(connection, "REVISION", "8888")

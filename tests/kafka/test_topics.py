@@ -6,7 +6,7 @@ from tests.kafka.test_records import AUDIT
 from tests.servers.base import fresh_name
 from tests.site import Site, until
 from tokenbus import UsageError
-from tokenbus.consumers import chores
+from tokenbus.consumers.worker import retention
 
 NOTING = "def audit(job): note(job.read().decode())"
 
@@ -23,7 +23,7 @@ def test_only_its_own_topics_are_set_up_and_trimmed(on_kafka, stranger):
     for topic in (theirs, own):
         project.publish(topic, topic)
     assert project.work(drain=True, processes=1).ok
-    project.call(chores.prune(project.stores))
+    project.call(retention.prune(project.stores))
 
     assert (stranger.settings(theirs), len(stranger.partitions(theirs))) == (before, 3)
     assert [each.value for each in project.tail(theirs)] == [theirs.encode()]

@@ -13,6 +13,7 @@ import pytest
 from tests.outages.rows import INSERT, Rows
 from tests.servers import janitor
 from tests.site import until
+from tokenbus.backends.sql.database import Access
 
 STEP = '[profiles.step]\nhandler = "steps:step"\n'
 SECOND_WAITS = """
@@ -32,7 +33,7 @@ def start_worker(site):
 
 def sparing_runners(site):
     """The environment for a worker that cannot end another's runners, as if they were on another host."""
-    patch = "from tokenbus.consumers import chores\nchores.kill_stray = lambda runner: None"
+    patch = "from tokenbus.consumers.worker import recovery\nrecovery.kill_stray = lambda runner: None"
     (site.folder / "sitecustomize.py").write_text(patch)
     return os.environ | {"PYTHONPATH": str(site.folder)}
 
@@ -94,10 +95,13 @@ def test_a_worker_frozen_in_a_transaction_neither_blocks_nor_changes_anything(re
     run, first = project.publish("step", tokens="a;b;c"), start_worker(site)
     until(lambda: 2 in starts(site))
     frozen = [psutil.Process(first.pid), psutil.Process(site.notes("start")[-1][1])]
-    with project.stores.ledger.write():  # so that it is not the ledger's lock which they hold
+
+    def freeze(_):
         for process in frozen:
             process.suspend()
         until(lambda: all(process.status() == psutil.STATUS_STOPPED for process in frozen))
+
+    project.stores.ledger._connection.run(Access.EXCLUSIVE, freeze)  # so that they hold none of its locks
     site.touch("go")
 
     site.start("work", "--processes", 1, env=None if local else sparing_runners(site))
@@ -116,12 +120,16 @@ def test_a_worker_frozen_with_the_lock_of_a_sqlite_ledger_is_ended(embedded):
     handlers = """
         import signal
 
+        from tokenbus.backends.sql.database import Access
+
+        def freeze(_):
+            os.kill(os.getppid(), signal.SIGSTOP)
+            note("frozen")
+            os.kill(os.getpid(), signal.SIGSTOP)
+
         def step(job):
             if job.attempt == 1:
-                with job.step._ledger.write():
-                    os.kill(os.getppid(), signal.SIGSTOP)
-                    note("frozen")
-                    os.kill(os.getpid(), signal.SIGSTOP)
+                job.step._ledger._connection.run(Access.SHARED, freeze)
     """
     run = embedded.open(STEP + "lease = 2", handlers).publish("step")
     first = start_worker(embedded)

@@ -4,7 +4,8 @@ from collections import Counter
 
 import pytest
 
-from tokenbus.backends.ledger import activity
+from tokenbus.backends.ledger.queries import strips
+from tokenbus.backends.ledger.queries.strips import CELLS
 
 HANDLERS = """
 def split(job):
@@ -30,18 +31,18 @@ def strip_of(site, calls, bad, route="", profile=""):
     """
     project = site.open(settings, HANDLERS)
     run = project.run("split", vars={"calls": calls, "bad": bad}, processes=1).id
-    with project.stores.ledger.read() as tx:
-        [strip], _ = activity.strips(tx, run)
-        assert activity.steps(tx, run)[1].counts == strip.counts
-        assert sum(jobs for _, jobs in activity.throughput(tx, 60)) == 1 + strip.counts["done"]
-        assert activity.done_in_a_day(tx)[f"{site.prefix}load"] == strip.counts["done"]
-        first = min(project.status(run).failures, key=lambda failure: failure.counter)
-        assert activity.variables(tx, first.id)["MSG_CALL_parts"] == bad[0] - 1
+    ledger = project.stores.ledger
+    [strip], _ = ledger.run_strips(run)
+    assert ledger.step_counts(run)[1].counts == strip.counts
+    assert sum(jobs for _, jobs in ledger.throughput(60)) == 1 + strip.counts["done"]
+    assert ledger.done_in_a_day()[f"{site.prefix}load"] == strip.counts["done"]
+    first = min(project.status(run).failures, key=lambda failure: failure.counter)
+    assert ledger.job_variables(run, first.id)["MSG_CALL_parts"] == bad[0] - 1
     return strip
 
 
 def check(strip, calls, state):
-    assert len(strip.cells) <= activity.CELLS
+    assert len(strip.cells) <= CELLS
     assert [cell.first for cell in strip.cells] == [1, *(cell.last + 1 for cell in strip.cells[:-1])]
     assert strip.cells[-1].last == calls
     for cell in strip.cells:
@@ -57,7 +58,7 @@ def test_one_lane_of_three_is_held(site):
 
 
 def test_a_queue_too_long_to_read_goes_by_its_heads_and_the_counts(embedded, monkeypatch):
-    monkeypatch.setattr(activity, "_QUEUED", 1000)
+    monkeypatch.setattr(strips, "_QUEUED", 1000)
     check(strip_of(embedded, 9001, [500], route="lanes = 3"), 9001, held_lane(500, 3))
 
 

@@ -3,8 +3,11 @@
 A job is (profile, run, lane, position): the jobs of one lane must run in order of position.
 """
 
+import asyncio
+import itertools
 import json
 import os
+import random
 import time
 import uuid
 from contextlib import contextmanager
@@ -14,6 +17,7 @@ from tampering import HERE, PLAN, apply
 
 HISTORY = os.open(HERE / "history", os.O_WRONLY | os.O_APPEND)
 INSERT = text("INSERT INTO effects (profile, run, lane, position) VALUES (:profile, :run, :lane, :position)")
+ATTEMPTS, LEAKED = itertools.count(), []
 
 apply()
 
@@ -24,17 +28,22 @@ def note(*fields):
 
 @contextmanager
 def noted(job, profile, lane=0, position=0, *, run=None, fact=None):
+    """Note an attempt. It gives its job, as the values for INSERT."""
     run = int(job.vars["MSG_CALL_run"]) if run is None else run
-    note("start", profile, run, lane, position, fact)
-    if profile in PLAN["writers"]:
-        job.db.execute(INSERT, {"profile": profile, "run": run, "lane": lane, "position": position})
-    if position % 50 == 7:
-        time.sleep(0.01)  # so that faults also land inside handlers
-    if position % 400 == 123 and job.attempt == 1:
-        note("failed")
-        raise RuntimeError("a planned failure, whose row must be rolled back")
-    yield
-    note("end")
+    row, attempt = {"profile": profile, "run": run, "lane": lane, "position": position}, next(ATTEMPTS)
+    note("start", attempt, profile, run, lane, position, fact)
+    try:
+        if profile in PLAN["writers"] and profile != "tasks":
+            job.db.execute(INSERT, row)
+        if position % 50 == 7 and profile != "tasks":
+            time.sleep(0.01)  # so that faults also land inside handlers
+        yield row | {"attempt": attempt}
+        if position % 400 == 123 and job.attempt == 1:
+            raise RuntimeError("a planned failure, whose row must be rolled back")
+    except BaseException:
+        note("failed", attempt)
+        raise
+    note("end", attempt)
 
 
 def check_payload(job):
@@ -53,7 +62,7 @@ def split(job, lanes):
         # Each attempt makes other tokens, so a fan-out that mixed two lists would show.
         mark = uuid.uuid4().hex[:6]
         job.vars["lanes"] = lanes
-        for name in ("write", "shared", "branch", "slow", "awaited"):
+        for name in ("write", "shared", "branch", "slow", "awaited", "tasks", "threads", "leaky"):
             job.vars[name] = (f"{mark}-{number}" for number in range(PLAN[name]))
 
 
@@ -90,11 +99,35 @@ def awaited(job):
         pass
 
 
+async def tasks(job):
+    """It awaits, and now and then fails, hangs until its timeout, or blocks the loop for all the others."""
+    with called(job, "tasks", 40) as row:
+        await asyncio.sleep(random.uniform(0, 0.02))
+        await job.async_db.execute(INSERT, row)
+        if job.attempt == 1 and job.counter % 40 == 11:
+            raise RuntimeError("a planned failure, whose row must be rolled back")
+        if job.attempt == 1 and job.counter == 77 and row["run"] % 3 == 0:
+            await asyncio.sleep(600)
+        if job.attempt == 1 and job.counter == 55 and row["run"] % 10 == 1:
+            time.sleep(600)
+
+
+def threads(job):
+    with called(job, "threads", 10):
+        time.sleep(random.uniform(0, 0.005))
+
+
+def leaky(job):
+    with called(job, "leaky", 5):
+        LEAKED.append(b"x" * 5_000_000)
+        time.sleep(0.01)
+
+
 def slow(job):
-    with called(job, "slow"):
+    with called(job, "slow") as row:
         for _ in range(int(PLAN["slow_seconds"] * 20)):
             time.sleep(0.05)
-            note("alive")
+            note("alive", row["attempt"])
         check_payload(job)
 
 

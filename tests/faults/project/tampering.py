@@ -3,15 +3,15 @@
 import json
 import os
 import signal
+import uuid
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
-from sqlalchemy import Connection
-
-from tokenbus.backends.ledger import workers
-from tokenbus.consumers import chores
-from tokenbus.consumers.slot import Slot
-from tokenbus.consumers.transaction import Transaction
+from tokenbus.backends.ledger import Ledger
+from tokenbus.consumers.runner.shared_state import Header
+from tokenbus.consumers.runner.transaction import Transaction
+from tokenbus.consumers.worker import recovery
 
 HERE = Path(__file__).parent
 PLAN = json.loads((HERE / "plan.json").read_text())
@@ -27,8 +27,12 @@ def apply():
 
 def on_a_host_of_its_own():
     """A worker can neither see nor end another's processes, so only leases keep them apart."""
-    workers.others = lambda tx, worker: []
-    chores.kill_stray = lambda runner: None
+
+    async def nobody(worker):
+        return []
+
+    Ledger.other_workers = SimpleNamespace(aio=nobody)
+    recovery.kill_stray = lambda runner: None
 
 
 def die_after_commit_when_asked():
@@ -45,8 +49,10 @@ def die_after_commit_when_asked():
 
 
 def no_lease_check():
-    Slot.has_lapsed = lambda self, now: False
+    Header.has_lapsed = lambda self, now: False
 
 
 def no_receipt():
-    Transaction.commit = lambda self, receipts: Connection.commit(self.begin())
+    """Each commit has a receipt, but one of no job."""
+    commit = Transaction.commit
+    Transaction.commit = lambda self, receipts: commit(self, [(uuid.uuid4().hex, None)])

@@ -1,6 +1,7 @@
 """Today's code finishes the work that each release left in every state, each job once and in key order."""
 
 import re
+import time
 from collections import defaultdict
 from contextlib import ExitStack, suppress
 from importlib.metadata import version
@@ -68,7 +69,9 @@ def lasting_facts(groups, runs):
     def pick(report, *fields):
         return {name: report[name] for name in fields}
 
-    facts = {run["id"]: pick(run, "state", "started", "ended", "steps") for run in runs}
+    facts = {run["id"]: pick(run, "state", "started", "ended") for run in runs}
+    for run in runs:  # 0.1.0 showed a cancelled lone event with a step that stood for nothing
+        facts[run["id"]]["steps"] = [step for step in run["steps"] if step["name"] != "-"]
     for group in groups:
         facts[group["name"]] = pick(group, "topics", "lag", "failed", "replaying")
         facts |= {job["id"]: pick(job, *JOB_FIELDS) for job in group["running"]}
@@ -219,3 +222,16 @@ def test_a_migrated_postgresql_ledger_has_the_tables_of_a_new_one(tmp_path, post
                 return sorted(postgres_dump.definitions(ledger))  # a migration adds its columns at the end
 
     assert definitions(tmp_path / "old", restored=True) == definitions(tmp_path / "new", restored=False)
+
+
+def test_the_ledger_is_not_migrated_beside_a_live_worker(stores, release):
+    archive.restore(release, stores)
+    with stores.ledger() as ledger:
+        ledger.execute(f"UPDATE workers SET renewed = {time.time() + 60}")
+    with Project(stores.site.folder) as project, pytest.raises(TokenbusError, match="Stop every such worker"):
+        project.status()
+    with stores.ledger() as ledger:
+        assert ledger.execute("SELECT version_num FROM alembic_version").fetchall() == [("0001",)]
+        ledger.execute("UPDATE workers SET renewed = 1")
+    with Project(stores.site.folder) as project:
+        assert project.status("finished").ok

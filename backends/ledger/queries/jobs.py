@@ -1,0 +1,222 @@
+"""Reports on single jobs: those in flight, those that have failed, and what the bus has refused."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import func, select
+
+from tokenbus.backends.ledger import claims, fanouts, outcomes, queues, refusals, settlements
+from tokenbus.backends.ledger.queries.waiting import SHOWN, Obstacle
+from tokenbus.backends.ledger.refusals import RefusedRead, RefusedSend
+from tokenbus.backends.ledger.slices import Slice
+from tokenbus.backends.ledger.tables import FAILURES, FANOUTS, GROUPS, SLICES
+from tokenbus.backends.ledger.transaction import P, Row, Tx, among
+from tokenbus.contracts.config import Config
+from tokenbus.contracts.fanout import derive_id
+from tokenbus.contracts.messages import LONE_RUN, Message
+from tokenbus.contracts.states import FanOutState, SliceState
+from tokenbus.contracts.status import Failure, JobStatus
+
+
+def profile_of(tx: Tx, config: Config, group: str) -> str:
+    """Name a group's profile, also if that has left the project file."""
+    if step := config.by_topic.get(group):
+        return step.name
+    known = tx.value(lambda: select(GROUPS.c.profile).where(GROUPS.c.name == P.group), group=group)
+    called = known or tx.value(
+        lambda: (
+            select(FANOUTS.c.profile)
+            .where(FANOUTS.c.state != FanOutState.DONE, FANOUTS.c.group_name == P.group)
+            .limit(1)
+        ),
+        group=group,
+    )
+    return str(called or group)
+
+
+def in_flight(tx: Tx, groups: Sequence[str] | None = None) -> list[tuple[Slice, list[Message]]]:
+    """List the jobs and batches that runners are at, of these groups or of all."""
+    rows = tx.all(lambda: select(SLICES).where(claims.is_running()))
+    by_claim: dict[int, list[Slice]] = defaultdict(list)
+    for each in queues.load(
+        tx, sorted((r for r in rows if groups is None or r.group_name in groups), key=lambda r: r.id)
+    ):
+        by_claim[each.epoch or 0].append(each)
+    return [
+        job
+        for epoch, held in by_claim.items()
+        for job in settlements.likely_in_flight(held, outcomes.recorded(tx, epoch))
+    ]
+
+
+def _key_text(key: bytes | None) -> str | None:
+    return None if key is None else key.decode(errors="backslashreplace")
+
+
+def _totals(tx: Tx, messages: Sequence[Message]) -> dict[str | None, int]:
+    ids = {message.fanout for message in messages if message.fanout}
+    return dict(
+        tx.over(lambda: select(FANOUTS.c.id, FANOUTS.c.total).where(among(FANOUTS.c.id, P.some)), ids)
+    )
+
+
+def _facts(tx: Tx, profile: str, held: Slice, message: Message, total: int | None) -> dict[str, Any]:
+    partition = held.partition
+    return {
+        "id": partition.job_id(message),
+        "profile": profile,
+        "run": partition.run_id(message),
+        "topic": partition.topic,
+        "partition": partition.number,
+        "offset": message.offset,
+        "key": _key_text(message.key),
+        "counter": message.counter or None,
+        "total": total,
+        "token": message.token,
+        "attempt": message.attempts + (held.state == SliceState.RUNNING),
+        "age": max(0.0, tx.now - (held.since or tx.now)),
+    }
+
+
+def running(tx: Tx, profile: str, group: str) -> list[JobStatus]:
+    """Report on a group's jobs in flight, oldest first."""
+    jobs = sorted(in_flight(tx, [group]), key=lambda job: job[0].since or 0)
+    totals = _totals(tx, [first for _, (first, *_) in jobs])
+    return [
+        JobStatus(**_facts(tx, profile, held, first, totals.get(first.fanout))) for held, (first, *_) in jobs
+    ]
+
+
+def failures(tx: Tx, config: Config, obstacles: Sequence[Obstacle]) -> list[Failure]:
+    """Report on the first of these failed slices and refusals."""
+    found = []
+    for each in obstacles[:SHOWN]:
+        if isinstance(each, RefusedSend):
+            found.append(_refused_send(tx, config, each))
+        elif isinstance(each, RefusedRead):
+            found.append(_refused_read(tx, config, each))
+        else:
+            found.append(_failed_job(tx, config, each))
+    return found
+
+
+def _failed_job(tx: Tx, config: Config, row: Row) -> Failure:
+    [failed] = queues.load(tx, [row])
+    first = failed.messages[0]
+    job = _facts(
+        tx, profile_of(tx, config, row.group_name), failed, first, _totals(tx, [first]).get(first.fanout)
+    )
+    last = next(iter(attempts(tx, row.job)), None)
+    queued = row.size
+    if failed.state != SliceState.DEAD:
+        queued = tx.value(
+            lambda: select(func.sum(SLICES.c.size)).where(
+                SLICES.c.group_name == P.group, SLICES.c.queue == P.queue
+            ),
+            group=row.group_name,
+            queue=row.queue,
+        )
+    which = [job["run"]]
+    if job["run"].startswith(LONE_RUN):
+        can_be_typed = job["key"] and job["key"].isprintable() and job["key"].encode() == first.key
+        which = ["--profile", job["profile"], *([f"--key={job['key']}"] if can_be_typed else [])]
+    return Failure(
+        **job,
+        state="held"
+        if failed.state == SliceState.HELD
+        else "dead"
+        if failed.state == SliceState.DEAD
+        else "retrying",
+        error=last.error if last else "it failed in a batch, with a job that has been cancelled since",
+        traceback=last and last.traceback,
+        behind=max(0, int(queued) - row.span),
+        command=shlex.join(["tokenbus", "retry", *which]),
+        span=row.span,
+    )
+
+
+def _refused_send(tx: Tx, config: Config, refused: RefusedSend) -> Failure:
+    return Failure(
+        id=refused.id,
+        profile=profile_of(tx, config, refused.owner) if refused.owner else "",
+        run=refused.run,
+        topic=refused.topic,
+        partition=None,
+        offset=None,
+        key=_key_text(refused.key),
+        counter=refused.counter or refused.sent + 1,
+        total=refused.total,
+        attempt=refused.attempt,
+        age=max(0.0, tx.now - refused.happened),
+        state="held",
+        error=refused.error,
+        traceback=None,
+        behind=refused.unsent - 1 + refusals.records_behind(tx, refused),
+        command=shlex.join(["tokenbus", "retry", refused.run]),
+        refused="send",
+        span=refused.to_skip,
+    )
+
+
+def _refused_read(tx: Tx, config: Config, refused: RefusedRead) -> Failure:
+    profile = profile_of(tx, config, refused.group)
+    return Failure(
+        id=derive_id(refused.id),
+        profile=profile,
+        run=None,
+        topic=refused.topic,
+        partition=None,
+        offset=None,
+        key=None,
+        counter=None,
+        total=None,
+        attempt=1,
+        age=max(0.0, tx.now - refused.happened),
+        state="held",
+        error=refused.error,
+        traceback=None,
+        behind=0,
+        command=shlex.join(["tokenbus", "work", profile.partition(".")[0]]),
+        refused="read",
+        span=0,
+    )
+
+
+def refused_fanouts(tx: Tx, config: Config, ids: list[str]) -> list[Failure]:
+    """Report on those of these fan-outs that are still refused."""
+    return [each for fanout_id in ids for each in failures(tx, config, refusals.sends(tx, id=fanout_id))]
+
+
+def refused_publications(tx: Tx, config: Config) -> tuple[int, list[Failure]]:
+    """Count the refused fan-outs that belong to no profile, and report on the oldest of them."""
+    oldest = refusals.sends(tx, owners=[""], limit=SHOWN)
+    return refusals.count_sends(tx, "") if oldest else 0, failures(tx, config, oldest)
+
+
+def attempts(tx: Tx, job: str) -> list[Row]:
+    """List a job's latest failed attempts, newest first."""
+    return tx.all(
+        lambda: (
+            select(*FAILURES.c["attempt", "happened", "error", "traceback"])
+            .where(FAILURES.c.job == P.job)
+            .order_by(FAILURES.c.attempt.desc())
+            .limit(10)
+        ),
+        job=job,
+    )
+
+
+def variables(tx: Tx, run: str | None, job: str) -> dict[str, Any]:
+    """Give what a failed job was called with. A token list is told by its length."""
+    rows = tx.all(
+        lambda: select(SLICES).where(SLICES.c.job_run == P.run, SLICES.c.job == P.job), run=run, job=job
+    )
+    message = queues.load(tx, rows)[0].messages[0] if rows else None
+    if not message or not (fanout := fanouts.get(tx, message.fanout)):
+        return {}
+    found = fanout.call_variables(message.token, message.counter)
+    return found | {
+        name: f"({each.count:,} tokens)" for name, each in fanout.lists.items() if name not in found
+    }

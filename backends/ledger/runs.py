@@ -1,0 +1,31 @@
+"""Runs: their list, their cancel mark, and the notes that their jobs leave."""
+
+from collections.abc import Iterable
+
+from sqlalchemy import select
+
+from tokenbus.backends.ledger.tables import NOTES, RUNS
+from tokenbus.backends.ledger.transaction import P, Tx, among
+
+
+def begin(tx: Tx, run: str) -> None:
+    """List a run. The same id may be published to several topics."""
+    tx.upsert(RUNS, [{"id": run, "created": tx.now, "is_listed": True}], on=("id",), replacing=("is_listed",))
+
+
+def mark_cancelled(tx: Tx, run: str) -> None:
+    row = {"id": run, "created": tx.now, "cancelled": tx.now}
+    tx.upsert(RUNS, [row], on=("id",), replacing=("cancelled",))
+
+
+def cancelled(tx: Tx, runs: Iterable[str]) -> set[str]:
+    """Find the cancelled runs among these."""
+    rows = tx.over(
+        lambda: select(RUNS.c.id).where(among(RUNS.c.id, P.some), RUNS.c.cancelled.is_not(None)), runs
+    )
+    return {row.id for row in rows}
+
+
+def note(tx: Tx, run: str, note_id: str, kind: str, body: str) -> None:
+    row = {"run": run, "id": note_id, "kind": kind, "body": body, "written": tx.now}
+    tx.upsert(NOTES, [row], replacing=("body",))

@@ -1,0 +1,1 @@
+"""A runner: the process that claims slices, runs their jobs and records the outcomes."""

@@ -1,0 +1,81 @@
+"""A runner's event loop.
+
+It turns whenever the runner waits, and stands still for a plain job on its thread.
+"""
+
+import asyncio
+import socket
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class EventLoop:
+    """It belongs to the thread that makes it.
+
+    `on_wake` is called when the supervisor writes to the channel.
+    """
+
+    def __init__(self, channel: socket.socket, on_wake: Callable[[], None]) -> None:
+        self.loop = asyncio.new_event_loop()  # uvloop takes longer to enter
+        self._thread = threading.get_ident()
+        self._channel, self._on_wake = channel, on_wake
+        self._is_waiting = False
+        self._alarm: asyncio.TimerHandle | None = None
+        self.loop.add_reader(channel, self._read)
+
+    def _read(self) -> None:
+        with suppress(BlockingIOError, ConnectionError):
+            self._channel.recv(65536, socket.MSG_DONTWAIT)
+        self._on_wake()
+        self.notify()
+
+    def notify(self) -> None:
+        """End the current `wait`, once the callbacks that are due have run."""
+        if self._is_waiting:
+            self.loop.stop()
+
+    def notify_from_thread(self) -> None:
+        self.loop.call_soon_threadsafe(self.notify)
+
+    def _ring(self) -> None:
+        self._alarm = None
+        self.notify()
+
+    def wait(self, seconds: float | None) -> None:
+        """Run the loop until `notify` is called, or at most for this long. It may return earlier."""
+        if seconds is not None:
+            until = self.loop.time() + seconds
+            if self._alarm is None or until < self._alarm.when():  # a timer for each wait would cost more
+                if self._alarm:
+                    self._alarm.cancel()
+                self._alarm = self.loop.call_at(until, self._ring)
+        self._is_waiting = True
+        try:
+            self.loop.run_forever()
+        except (SystemExit, KeyboardInterrupt):
+            pass  # a handler's task raised it, and hands it to whoever awaits that task
+        finally:
+            self._is_waiting = False
+
+    def complete(self, work: Awaitable[T]) -> T:
+        """Block until the loop has done this work. For any thread in which the loop is not running."""
+
+        async def awaited() -> T:
+            return await work
+
+        if threading.get_ident() == self._thread:
+            return self.loop.run_until_complete(awaited())
+        return asyncio.run_coroutine_threadsafe(awaited(), self.loop).result()
+
+    def close(self) -> None:
+        """Cancel what handlers left running, and close the loop."""
+        self.loop.remove_reader(self._channel)
+        if tasks := asyncio.all_tasks(self.loop):
+            for task in tasks:
+                task.cancel()
+            self.loop.run_until_complete(asyncio.wait(tasks, timeout=1))
+        self.loop.close()

@@ -1,0 +1,280 @@
+"""Carrying out one attempt. `Execution.perform` owns the first half of the commit order:
+
+1. Run the handler, unless the job has a receipt.
+2. Store its token lists and sheets, and make its route plan.
+3. Check the lease, and commit `job.db` together with the receipt.
+
+The runner then records the outcome, and later applies it (`claim.py`).
+"""
+
+import asyncio
+import errno
+import os
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor
+from contextlib import ExitStack
+from contextvars import copy_context
+from dataclasses import dataclass
+from inspect import isawaitable
+from itertools import repeat
+from typing import Any, ClassVar, TypeVar
+
+from msgspec import msgpack
+
+from tokenbus.consumers.context import Context
+from tokenbus.consumers.job import Job
+from tokenbus.consumers.payload import Payload
+from tokenbus.consumers.runner import handlers
+from tokenbus.consumers.runner.attempt import Attempt
+from tokenbus.consumers.runner.event_loop import EventLoop
+from tokenbus.consumers.runner.hooks import hooks_for
+from tokenbus.consumers.runner.receipts import Receipts
+from tokenbus.consumers.runner.scheduler import HeldSlice
+from tokenbus.consumers.runner.shared_state import clock
+from tokenbus.consumers.runner.transaction import CommitConflictError, Transaction, TransactionPool
+from tokenbus.contracts import limits, variables
+from tokenbus.contracts.errors import OutageError
+from tokenbus.contracts.fanout import Plan
+from tokenbus.contracts.messages import Message
+from tokenbus.contracts.outcomes import Done, Failed, FailurePolicy, Interrupted, Outcome, Routing
+from tokenbus.contracts.plan import cannot_succeed, has_to_wait
+from tokenbus.contracts.profile import Step
+from tokenbus.producers.routes import Preparation
+
+T = TypeVar("T")
+Plans = dict[int, Plan]
+"""By the offset of their job."""
+
+_DEADLOCKS_IN_A_ROW = 10
+_decode_plan = msgpack.Decoder(Plan).decode
+
+
+@dataclass
+class Services:
+    """What all the attempts of one runner share."""
+
+    events: EventLoop
+    blocking: Executor
+    """Threads for the steps of an async attempt that would block the other jobs."""
+    check_lease: Callable[[], float]
+    """Returns, with the time, only while the lease is safe."""
+    on_outage: Callable[[Step, OutageError], None]
+    stalled: float = 0
+    """When the event loop was last found to have been blocked."""
+    signalled: ClassVar[float] = 0
+    """When the process last got SIGTERM or SIGINT, as the handlers' subprocesses may have."""
+
+
+class Execution:
+    """Performs the attempts of one slice."""
+
+    def __init__(
+        self,
+        services: Services,
+        held: HeldSlice,
+        context: Context,
+        handler: handlers.Handler,
+        pool: TransactionPool | None,
+    ) -> None:
+        self.held, self.context = held, context
+        self.is_async = handlers.is_async(handler)
+        self._services, self._handler, self._pool, self._step = services, handler, pool, context.step
+        self._hooks = hooks_for(context.stores.config, context.step)
+        self._receipts = Receipts(pool.database, held) if pool else None
+        self._process = os.getpid()
+        self._has_plans = bool(self._step.routes or self._step.is_finalizer)
+
+    async def perform(self, attempt: Attempt) -> None:
+        """Give the attempt its outcome. It is suspended only if the attempt is a task.
+
+        An attempt on a thread runs the same code from start to end, with no event loop around it.
+        """
+        messages = attempt.messages
+        first, last = messages[0].offset, messages[-1].offset
+        try:
+            plans: Plans = {}
+            if messages[0].problem:
+                attempt.outcome = self._failed(attempt, messages[0].problem, None)
+                return
+            if resumed := self.held.claimed.plan_of(messages[0]):
+                plans, messages = {first: _decode_plan(resumed)}, []
+            elif self._receipts:
+                plans, messages = await self._without_receipts(attempt, self._receipts)
+            if messages:
+                jobs = list(map(Job, messages, repeat(attempt)))
+                await self._call_handler(attempt, jobs)
+                fresh = await self._make_plans(attempt, jobs) if self._has_plans else {}
+                attempt.end()
+                if attempt.transaction:
+                    await self._commit(attempt, attempt.transaction, messages, fresh)
+                plans |= fresh
+            if plans and any(map(has_to_wait, plans.values())):
+                attempt.outcome = Routing(0, first, last, plans, self._policy)
+            else:
+                attempt.outcome = Done(0, first, last, plans or None)
+        except BaseException as error:
+            if os.getpid() != self._process:
+                handlers.exit_forked_child(error)
+            attempt.end()
+            attempt.outcome = await self._outcome_of(attempt, error)
+        finally:
+            if attempt.views:
+                attempt.discard_sheets()
+
+    async def _without_receipts(self, attempt: Attempt, receipts: Receipts) -> tuple[Plans, list[Message]]:
+        """Give the plans of the jobs that are done already, and the messages of the others."""
+        messages = attempt.messages
+        if not receipts.covers(messages):
+            await self._blocking(attempt, receipts.look_up, messages)
+        if not (found := receipts.among(messages)):
+            return {}, messages
+        attempt.may_have_receipts = True
+        plans = {offset: _decode_plan(plan) for offset, plan in found.items() if plan}
+        return plans, [message for message in messages if message.offset not in found]
+
+    async def _call_handler(self, attempt: Attempt, jobs: list[Job]) -> None:
+        if self._pool:
+            attempt.transaction = Transaction(self._pool, attempt)
+        began = self._services.check_lease()
+        if self._step.timeout:
+            attempt.set_deadline(began + self._step.timeout)
+        attempt.has_begun = True
+        if self._hooks:
+            with ExitStack() as entered:
+                for hook in self._hooks:
+                    entered.enter_context(hook(jobs))
+                await self._call(attempt, jobs)
+        else:
+            await self._call(attempt, jobs)
+        attempt.seconds = clock() - began
+
+    async def _call(self, attempt: Attempt, jobs: list[Job]) -> None:
+        result = self._handler(jobs.copy() if self._step.batch else jobs[0])
+        if result is not None:
+            while isawaitable(result):  # also from behind a decorator
+                result = await self._on_loop(attempt, result)
+            handlers.refuse_generator(result)
+        if os.getpid() != self._process:
+            handlers.exit_forked_child(None)
+        if attempt.has_timed_out:  # it has caught its cancellation
+            raise asyncio.CancelledError
+
+    async def _make_plans(self, attempt: Attempt, jobs: list[Job]) -> Plans:
+        def make() -> Plans:
+            return {job._message.offset: self._plan(job._message, job) for job in jobs}
+
+        has_files = attempt.views or any(message.payload for message in attempt.messages)
+        if has_files or any(route.parameters for route in self._step.routes):
+            return await self._blocking(attempt, make)
+        return make()
+
+    def _plan(self, message: Message, job: Job) -> Plan:
+        context, view, step = self.context, job.step, self._step
+        plan = Plan()
+        if view.routes and (step.has_internal_routes or not context.replay or context.replay.routes):
+            received, sheets = Payload(message, context), view.finished_sheets()
+            plan = Preparation(context.stores, step, view.origin, received, job.vars, sheets).plan()
+        for leg in plan.legs:
+            leg.error = leg.error and context.stores.config.safe_text(leg.error, limits.ERROR_CHARACTERS)
+        if view.finalizes:
+            own = {name: value for name, value in job.vars.items() if not name.startswith(variables.PREFIX)}
+            plan.results = variables.pack(variables.handed_on(own))
+        return plan
+
+    async def _commit(
+        self, attempt: Attempt, transaction: Transaction, messages: list[Message], plans: Plans
+    ) -> None:
+        if any(map(cannot_succeed, plans.values())):  # a retry runs the handler again, so none of it may stay
+            await self._in_transaction(attempt, transaction, transaction.abort)
+            for plan in plans.values():
+                plan.void = True
+        elif transaction.is_used:
+            job_id = self.context.partition.job_id
+            receipts = [(job_id(m), msgpack.encode(plans[m.offset]) if plans else None) for m in messages]
+            attempt.may_have_receipts = True
+            self._services.check_lease()
+            try:
+                await self._in_transaction(attempt, transaction, lambda: transaction.commit(receipts))
+            except CommitConflictError as conflict:
+                await self._in_transaction(attempt, transaction, transaction.abort)
+                assert self._pool and conflict.__cause__
+                if await self._blocking(attempt, self._pool.database.receipts, [job for job, _ in receipts]):
+                    raise
+                raise conflict.__cause__ from None
+
+    async def _outcome_of(self, attempt: Attempt, error: BaseException) -> Outcome:
+        """Roll the attempt back, and tell a failure of its job from what only cut it short."""
+        services, transaction, messages = self._services, attempt.transaction, attempt.messages
+        job = self.context.partition.job_id(messages[0])
+        interrupted = Interrupted(0, messages[0].offset, messages[-1].offset, attempt.has_begun)
+        causes = handlers.causes(error)
+        outage = None if attempt.has_timed_out else self._outage(attempt, causes)
+        lost_deadlock = transaction is not None and transaction.lost_deadlock(causes)
+        if transaction:
+            await self._in_transaction(attempt, transaction, transaction.abort)
+
+        if attempt.has_timed_out:
+            if services.stalled > attempt.started and attempt.company > 1:  # another job may have held it up
+                interrupted.company = (attempt.company + 1) // 2
+                return interrupted
+            return self._failed(attempt, handlers.timeout_error(self._step), handlers.trace(error))
+        if isinstance(error, CommitConflictError):  # its next turn finds the receipt
+            self.held.is_closed = True
+            return interrupted
+        if attempt.has_begun and services.signalled > attempt.started:
+            return interrupted
+        if self._pool and lost_deadlock and self._pool.strike(job, "deadlock") <= _DEADLOCKS_IN_A_ROW:
+            return interrupted
+        if outage:
+            is_to_blame = False
+            if self._pool and attempt.has_begun:
+                is_to_blame = await self._blocking(attempt, self._pool.is_to_blame, job, outage)
+            if not is_to_blame:
+                services.on_outage(self._step, outage)
+                return interrupted
+        return self._failed(attempt, *handlers.describe(error, self._step))
+
+    def _outage(self, attempt: Attempt, causes: list[BaseException]) -> OutageError | None:
+        if outage := next((each for each in causes if isinstance(each, OutageError)), None):
+            return outage
+        error, has_sheets = causes[0], any(view.sheets for view in (attempt.views or {}).values())
+        if has_sheets and isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return OutageError(f"the disk of {self.context.stores.config.home}", str(error.strerror))
+        return attempt.transaction.outage(causes) if attempt.transaction else None
+
+    @property
+    def _policy(self) -> FailurePolicy:
+        return FailurePolicy.of(self.context.stores.config, self._step)
+
+    def _failed(self, attempt: Attempt, error: str, traceback: str | None) -> Failed:
+        safe, messages = self.context.stores.config.safe_text, attempt.messages
+        if self._pool:
+            self._pool.forgive(self.context.partition.job_id(messages[0]))
+        error = safe(error, limits.ERROR_CHARACTERS)
+        traceback = traceback and safe(traceback, limits.TRACEBACK_CHARACTERS)
+        return Failed(0, messages[0].offset, messages[-1].offset, error, traceback, self._policy)
+
+    async def _on_loop(self, attempt: Attempt, work: Awaitable[T]) -> T:
+        return await work if attempt.task else self._services.events.complete(work)
+
+    async def _blocking(self, attempt: Attempt, work: Callable[..., T], *arguments: Any) -> T:
+        """Do blocking work in a thread if the event loop has other jobs to run, and else right here."""
+        if not attempt.task or self._step.concurrency == 1:
+            return work(*arguments)
+        services = self._services
+        future = services.events.loop.run_in_executor(services.blocking, copy_context().run, work, *arguments)
+        try:
+            return await asyncio.shield(future)
+        except asyncio.CancelledError:
+            await asyncio.wait([future])  # the thread still uses the attempt's files
+            raise
+
+    async def _in_transaction(
+        self, attempt: Attempt, transaction: Transaction, work: Callable[[], None]
+    ) -> None:
+        if transaction.is_async:
+            from sqlalchemy.util import greenlet_spawn  # which lets plain code await the async driver
+
+            await self._on_loop(attempt, greenlet_spawn(work))
+        else:
+            work()

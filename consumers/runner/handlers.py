@@ -1,0 +1,203 @@
+"""Finding a project's functions, making sure that they really run, and telling what went wrong in one."""
+
+import functools
+import importlib
+import inspect
+import os
+import re
+import sys
+import traceback
+import warnings
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from pathlib import Path
+from types import AsyncGeneratorType, GeneratorType
+from typing import Any
+
+from tokenbus.contracts.errors import TokenbusError, UsageError
+from tokenbus.contracts.profile import Step
+from tokenbus.contracts.text import suggestion
+from tokenbus.producers.recode import explain
+
+Handler = Callable[[Any], Any]
+_YIELDS = "yields, so it would never run; put tokens in job.vars"
+_PLUMBING = (
+    *("tokenbus", "asyncio", "uvloop", "concurrent", "contextlib"),
+    *("importlib", "_frozen_importlib", "_frozen_importlib_external"),
+)
+
+
+class Handlers:
+    """The handlers and lifespans that a process has imported."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._loaded: dict[str, Handler] = {}
+        self._sources: dict[Path, int] = {}
+
+    def load(self, step: Step) -> None:
+        """Import all that a step names, or raise what is wrong with it."""
+        self.handler(step)
+        if step.lifespan:
+            self.lifespan(step)
+        self.have_changed()
+
+    def handler(self, step: Step) -> Handler:
+        if step.name not in self._loaded:
+            function = self._find(step, str(step.handler))
+            if _yields(function) or _yields(inspect.unwrap(function)):
+                raise UsageError(f'profile "{step.name}": {step.handler} {_YIELDS}')
+            self._loaded[step.name] = _minding_dropped_coroutines(function)
+        return self._loaded[step.name]
+
+    def lifespan(self, step: Step) -> Callable[[], Any]:
+        function, where = self._find(step, str(step.lifespan)), f'profile "{step.name}": the lifespan'
+        if _yields(function) or inspect.iscoroutinefunction(function):
+            raise UsageError(
+                f"{where} {step.lifespan} is no context manager; "
+                "let it yield once, under @contextlib.contextmanager or @contextlib.asynccontextmanager"
+            )
+        try:
+            inspect.signature(function).bind()
+        except TypeError:
+            raise UsageError(f"{where} {step.lifespan} must take no arguments") from None
+        except ValueError:
+            pass  # a built-in, which does not tell
+        return function
+
+    def _find(self, step: Step, reference: str) -> Callable[..., Any]:
+        module_name, _, name = reference.partition(":")
+        where = f'profile "{step.name}"'
+        try:
+            module = importlib.import_module(module_name)
+        except (Exception, SystemExit) as error:
+            if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
+                file = self._root / f"{module_name.replace('.', '/')}.py"
+                raise UsageError(f'{where}: there is no module "{module_name}" (looked for {file})') from None
+            raise UsageError(
+                f'{where}: the module "{module_name}" fails to import:\n{trace(error).rstrip()}'
+            ) from None
+        try:
+            function: Any = functools.reduce(getattr, name.split("."), module)
+        except AttributeError:
+            known = (each for each, value in vars(module).items() if callable(value))
+            file_name = getattr(module, "__file__", module_name)
+            raise UsageError(
+                f'{where}: {file_name} has no function "{name}"{suggestion(name, known)}'
+            ) from None
+        if not callable(function):
+            raise UsageError(f"{where}: {reference} is no function")
+        found: Callable[..., Any] = function
+        return found
+
+    def have_changed(self) -> bool:
+        """Tell whether a module of the project was edited since it was first seen here."""
+        for module in list(sys.modules.values()):
+            name = getattr(module, "__dict__", {}).get("__file__")
+            if name and name.startswith(str(self._root)) and "site-packages" not in name:
+                self._sources.setdefault(Path(name), _stamp(Path(name)))
+        return any(_stamp(path) != stamp for path, stamp in self._sources.items())
+
+
+def _stamp(path: Path) -> int:
+    return path.stat().st_mtime_ns if path.exists() else 0
+
+
+def _yields(function: Callable[..., Any]) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+
+
+def is_async(handler: Handler) -> bool:
+    """Tell whether calling it only makes a coroutine, so that it can be called on the event loop."""
+    return inspect.iscoroutinefunction(handler) or inspect.iscoroutinefunction(type(handler).__call__)
+
+
+def refuse_generator(result: object) -> None:
+    if isinstance(result, GeneratorType | AsyncGeneratorType):
+        raise UsageError(f"the handler {_YIELDS}")
+
+
+def _minding_dropped_coroutines(function: Handler) -> Handler:
+    """Make the job fail if a decorator calls an async handler and throws its coroutine away.
+
+    Only Python's own warning tells that from a decorator that has run it, or has chosen not to call it.
+    """
+    inner = inspect.unwrap(function)
+    if inner is function or not inspect.iscoroutinefunction(inner):
+        return function
+    dropped: ContextVar[list[str]] = ContextVar("dropped")
+    usual_hook = sys.unraisablehook
+
+    def notice(unraisable: "sys.UnraisableHookArgs") -> None:
+        if getattr(unraisable.object, "cr_code", None) is inner.__code__:
+            dropped.get([]).append(str(unraisable.exc_value))
+        else:
+            usual_hook(unraisable)
+
+    def checked(result: Any, found: list[str]) -> Any:
+        if found:
+            raise UsageError(f"the handler's decorator neither returns nor awaits it: {found[0]}")
+        return result
+
+    async def awaited(result: Awaitable[Any]) -> Any:
+        dropped.set(found := list[str]())
+        return checked(await result, found)
+
+    async def call_async(job: Any) -> Any:
+        return await awaited(function(job))
+
+    def call(job: Any) -> Any:
+        dropped.set(found := list[str]())
+        result = checked(function(job), found)
+        return awaited(result) if inspect.isawaitable(result) else result
+
+    sys.unraisablehook = notice
+    warnings.filterwarnings("error", f"coroutine '{re.escape(inner.__qualname__)}'", RuntimeWarning)
+    return call_async if is_async(function) else call
+
+
+def exit_forked_child(error: BaseException | None) -> None:
+    """End a process that a handler has forked, as a script would. It must not go on as a second runner."""
+    status = error.code if isinstance(error, SystemExit) else error
+    if not isinstance(status, int | None):
+        print(trace(status) if isinstance(status, BaseException) else status, file=sys.stderr)
+        status = 1
+    sys.stdout.flush()
+    os._exit(status or 0)
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """List an error and those that led to it, also from within a task group."""
+    found = [error]
+    for each in found:
+        behind = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        if len(found) < 50:
+            found += filter(None, (each.__cause__ or each.__context__, *behind))
+    return found
+
+
+def trace(error: BaseException) -> str:
+    """Format the traceback from the first frame that is the user's."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").partition(".")[0] in _PLUMBING:
+        frames = frames.tb_next
+    ours = frames is None and not isinstance(error, SyntaxError | TokenbusError | ImportError)
+    return "".join(traceback.format_exception(type(error), error, error.__traceback__ if ours else frames))
+
+
+def summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()
+
+
+def describe(error: BaseException, step: Step) -> tuple[str, str | None]:
+    """Give the message and the traceback of a job's failure."""
+    shown = trace(error)
+    if isinstance(error, TokenbusError):
+        return str(error), shown if shown.startswith("Traceback") else None
+    if isinstance(error, UnicodeError) and (hint := explain(error, step.encoding)):
+        return f"{summary(error)}\n{hint}", shown
+    return summary(error), shown
+
+
+def timeout_error(step: Step) -> str:
+    return f"the handler passed its timeout of {step.timeout:g} seconds"

@@ -1,0 +1,141 @@
+"""The connection behind `job.db` and `job.async_db`, which is of no use to anyone after its attempt."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import Any, cast
+from weakref import WeakSet
+
+from sqlalchemy import Connection, Engine, PoolProxiedConnection, RootTransaction
+from sqlalchemy.util.concurrency import in_greenlet
+
+from tokenbus.contracts.errors import UsageError
+
+_NO_COMMIT = "job.db is committed when the handler returns, together with its receipt; remove the commit()"
+_NO_BEGIN = "job.db is in its transaction already; remove the begin(), or use begin_nested() for a savepoint"
+
+
+class Loan:
+    """Stands for a pooled connection, which it takes at first use, until it is revoked.
+
+    The next attempt gets the same session, so nothing that was made from the loan may outlive it.
+    `check` raises once the attempt has ended.
+    """
+
+    def __init__(self, take: Callable[[], PoolProxiedConnection], check: Callable[[], None]) -> None:
+        self.pooled: PoolProxiedConnection | None = None
+        self.is_committing = False
+        self._take, self._check = take, check
+        self._cursors = WeakSet[Any]()
+
+    def open(self) -> PoolProxiedConnection:
+        if not self.is_committing:
+            self._check()
+        if self.pooled is None:
+            self.pooled = self._take()
+        return self.pooled
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.open(), name)
+
+    @property
+    def is_valid(self) -> bool:
+        return self.pooled is not None and self.pooled.is_valid
+
+    def cursor(self, *args: Any, **options: Any) -> Any:
+        cursor = self.open().cursor(*args, **options)
+        with suppress(TypeError):  # an async driver's cursors, which work only through the connection
+            self._cursors.add(cursor)
+        return cursor
+
+    def close_cursors(self) -> None:
+        while self._cursors:
+            self._cursors.pop().close()
+
+    def commit(self) -> None:
+        if not self.is_committing:
+            raise UsageError(_NO_COMMIT)
+        self.open().commit()
+
+    def invalidate(self, error: BaseException | None = None) -> None:
+        if self.pooled is not None:
+            self.pooled.invalidate(error)
+
+    def close(self, **_: object) -> None:
+        """Leave the session open: it is not the borrower's."""
+
+    _close_special = close  # what SQLAlchemy calls in place of `close` after a rollback
+
+
+class JobConnection(Connection):
+    """An attempt's transaction. Its statements hold `busy`, so that its end can wait for the last one."""
+
+    def __init__(self, engine: Engine, loan: Loan, busy: AbstractContextManager[object]) -> None:
+        self.loan, self.busy = loan, busy
+        self.errors: list[BaseException] = []
+        """The latest that its database has raised."""
+        super().__init__(engine, cast(PoolProxiedConnection, loan))
+
+    def execute(self, *args: Any, **options: Any) -> Any:
+        with self.busy:
+            self.loan.open()
+            return super().execute(*args, **options)
+
+    def exec_driver_sql(self, *args: Any, **options: Any) -> Any:
+        with self.busy:
+            self.loan.open()
+            return super().exec_driver_sql(*args, **options)
+
+    def scalar(self, *args: Any, **options: Any) -> Any:
+        with self.busy:
+            self.loan.open()
+            return super().scalar(*args, **options)
+
+    def in_transaction(self) -> bool:
+        """Begin the async transaction first, so that an ORM session joins it and begins none of its own."""
+        if self.dialect.is_async and in_greenlet() and not self.closed:
+            with self.busy:
+                self.loan.open()
+        return super().in_transaction()
+
+    def begin(self) -> RootTransaction:
+        if self.in_transaction():
+            raise UsageError(_NO_BEGIN)
+        return super().begin()
+
+    def rollback(self) -> None:
+        with self.busy:
+            super().rollback()
+
+    def commit(self) -> None:
+        raise UsageError(_NO_COMMIT)
+
+    def revoke(self) -> PoolProxiedConnection | None:
+        """Cut it off from its session, and give that back with its transaction as it is."""
+        with self.busy:
+            pooled, self.loan.pooled, self.loan.is_committing = self.loan.pooled, None, False
+            self.close()
+        return pooled
+
+
+class TaskLock:
+    """A reentrant lock between tasks, for the plain code that SQLAlchemy runs on their behalf."""
+
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+        self._owner: object = None
+        self._depth = 0
+
+    def __enter__(self) -> None:
+        from sqlalchemy.util import await_
+
+        if self._owner is not (task := asyncio.current_task()):
+            await_(self._lock.acquire())
+            self._owner = task
+        self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._owner = None
+            self._lock.release()

@@ -1,0 +1,113 @@
+"""A `transaction` database as one runner uses it: its idle sessions, and its table of receipts."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from sqlalchemy import Connection, Engine, PoolProxiedConnection, event, inspect, select
+from sqlalchemy.engine import ExceptionContext
+from sqlalchemy.exc import DBAPIError
+
+from tokenbus.backends.sql.database import RECEIPTS, Database, in_parts
+from tokenbus.consumers.runner.job_connection import JobConnection
+from tokenbus.contracts.errors import OutageError, TokenbusError
+from tokenbus.contracts.fanout import derive_id
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+
+def session_of(runner: str) -> str:
+    """Name the sessions of a runner, so that whoever takes its claim over can end them."""
+    return f"tokenbus {derive_id(runner)}"
+
+
+def _remember_error(context: ExceptionContext) -> None:
+    if isinstance(context.connection, JobConnection) and context.sqlalchemy_exception:
+        errors = context.connection.errors
+        errors[:] = [*errors[-9:], context.sqlalchemy_exception]
+
+
+def _minding_errors(engine: Engine) -> None:
+    event.listen(engine, "handle_error", _remember_error)
+
+
+class JobDatabase:
+    """Any thread may use it."""
+
+    def __init__(self, server: Database) -> None:
+        self.server = server
+        self._idle: list[PoolProxiedConnection] = []
+        """Sessions that go from one job to the next without the pool's round trips."""
+        self._has_table = False
+        _minding_errors(server.engine)
+
+    @cached_property
+    def async_engine(self) -> "AsyncEngine":
+        engine = self.server.make_async_engine()
+        _minding_errors(engine.sync_engine)
+        return engine
+
+    def take(self) -> PoolProxiedConnection:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self.server.engine.raw_connection()
+
+    def keep(self, session: PoolProxiedConnection) -> None:
+        self._idle.append(session)
+
+    def rest(self) -> None:
+        """Return the idle sessions to the pool, which ends the empty transaction that each may be in."""
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def receipts(self, jobs: Sequence[str]) -> dict[str, bytes | None]:
+        """Find the jobs among these that are done already, each with its route plan."""
+        query = select(RECEIPTS.c.job, RECEIPTS.c.plan)
+        try:
+            with self._own_transaction() as connection:
+                return {
+                    job: plan
+                    for part in in_parts(jobs)
+                    for job, plan in connection.execute(query.where(RECEIPTS.c.job.in_(part)))
+                }
+        except DBAPIError as error:
+            self._has_table = False
+            raise TokenbusError(
+                f"{self.server.what} refuses the table {RECEIPTS.name}, which job.db needs: {error.orig}"
+            ) from None
+
+    def forget(self, jobs: Sequence[str]) -> None:
+        """Delete the receipts of jobs that the ledger has on disk as done. One that stays does no harm."""
+        with suppress(OutageError, DBAPIError), self._own_transaction() as connection:
+            for part in in_parts(jobs):
+                connection.execute(RECEIPTS.delete().where(RECEIPTS.c.job.in_(part)))
+
+    @contextmanager
+    def _own_transaction(self) -> Iterator[Connection]:
+        with self.server.watched():
+            self._ensure_table()
+            with Connection(self.server.engine, self.take()) as connection, connection.begin():
+                yield connection
+
+    def _ensure_table(self) -> None:
+        if self._has_table:
+            return
+        try:
+            RECEIPTS.create(self.server.engine, checkfirst=True)
+        except DBAPIError:  # another runner may have made it at the same moment
+            if not inspect(self.server.engine).has_table(RECEIPTS.name):
+                raise
+        self._has_table = True
+
+    def disconnect(self) -> None:
+        """Close the plain sessions that no job is using."""
+        self.rest()
+        self.server.engine.dispose()
+
+    async def disconnect_async(self) -> None:
+        if "async_engine" in self.__dict__:
+            await self.async_engine.dispose()

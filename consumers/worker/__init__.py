@@ -1,0 +1,1 @@
+"""A worker: the supervisor, and what it does around its runner processes."""
