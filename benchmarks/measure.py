@@ -60,7 +60,7 @@ class MemoryWatch(threading.Thread):
             self.total, self.largest = max(self.total, sum(sizes)), max(self.largest, *sizes)
 
 
-def measure(*command, cwd=None, env=None, copies=1, until=None, timeout=1800):
+def measure(*command, cwd=None, env=None, copies=1, until=None, status=0, timeout=1800):
     """Run a command to its end. A service has no end, and gets SIGTERM once `until()` is true."""
     with ExitStack() as stack:
         out, err = (stack.enter_context(tempfile.TemporaryFile("w+", errors="replace")) for _ in range(2))
@@ -84,7 +84,7 @@ def measure(*command, cwd=None, env=None, copies=1, until=None, timeout=1800):
         if reached:
             for child in children:
                 child.terminate()
-        elif any(child.returncode for child in children):
+        elif any(child.returncode != status for child in children):
             err.seek(0)
             raise Incomplete(f"{command[0]} ended with {children[0].returncode}:\n{err.read()[-3000:]}")
         out.seek(0)

@@ -35,6 +35,7 @@ class Stamps:
     """The reading end of programs/stamps.py. Job n belongs to key n % keys."""
 
     def __init__(self, folder, count, keys=1):
+        """With as many keys as jobs, any order passes."""
         self.count, self.keys, self.checked = count, keys, 0
         self.env = {"STAMPS": str(folder / "stamps")}
         with open(folder / "stamps", "w+b") as file:
@@ -53,12 +54,16 @@ class Stamps:
         expect("jobs that ran before an earlier one of their key", sum(a > b for a, b in pairs), 0)
         return times
 
-    def measure(self, *command, env=None, **options):
-        """Time from the first job to the last, which leaves out every tool's start-up."""
+    def measure(self, *command, env=None, to_exit=False, **options):
+        """Time from the first job to the last, which leaves out every tool's start-up.
+
+        `to_exit` times it to the command's end, for work that goes on after the last job.
+        """
         began = time.monotonic()
         sample = measure(*command, env=self.env | (env or {}), **options)
         times = self.check()
-        sample.seconds, sample.whole, sample.count = max(times) - min(times), max(times) - began, self.count
+        end = began + sample.whole if to_exit else max(times)
+        sample.seconds, sample.whole, sample.count = end - min(times), end - began, self.count
         return sample
 
 
@@ -84,12 +89,12 @@ class Project:
     def expect_jobs(self, count, keys=1):
         self.stamps = Stamps(self.folder, count, keys)
 
-    def command(self, *arguments):
-        return measure(TOKENBUS, *arguments, cwd=self.folder, env=self.stamps.env)
+    def command(self, *arguments, **options):
+        return measure(TOKENBUS, *arguments, cwd=self.folder, env=self.stamps.env, **options)
 
-    def jobs(self, *arguments):
+    def jobs(self, *arguments, **options):
         """A command, timed from its first job to its last."""
-        return self.stamps.measure(TOKENBUS, *arguments, cwd=self.folder)
+        return self.stamps.measure(TOKENBUS, *arguments, cwd=self.folder, **options)
 
     def library(self, *arguments):
         """A function of programs/library_user.py, timed by itself."""

@@ -1,5 +1,6 @@
 """FastStream at its fastest while it commits after each record or batch: no decoding, no log, uvloop."""
 
+import asyncio
 import os
 import sys
 
@@ -23,15 +24,19 @@ async def raw(message):
     return message.body
 
 
+OPTIONS = {
+    "batch": {"batch": True, "max_records": 500},
+    # Its only way to run many at once keeps no order, and commits before the handler has run.
+    "wait": {"ack_policy": AckPolicy.ACK_FIRST, "max_workers": 1000},
+}
 subscribe = broker.subscriber(
     topic,
     group_id=group,
     auto_offset_reset="earliest",
-    ack_policy=AckPolicy.ACK,
     heartbeat_interval_ms=200,  # so that a second process gets its partitions at once
     decoder=raw,
     no_reply=True,
-    **({"batch": True, "max_records": 500} if work == "batch" else {}),
+    **({"ack_policy": AckPolicy.ACK} | OPTIONS.get(work, {})),
 )
 
 
@@ -42,6 +47,11 @@ async def noop(body):
 async def batch(bodies):
     for body in bodies:
         stamp(body)
+
+
+async def wait(body):
+    await asyncio.sleep(0.02)
+    stamp(body)
 
 
 async def insert(body):
@@ -55,5 +65,5 @@ if work == "insert":
 
     cursor = psycopg.connect(os.environ["TARGET"], autocommit=True).cursor()
 
-subscribe({"noop": noop, "batch": batch, "insert": insert}[work])
+subscribe({"noop": noop, "batch": batch, "wait": wait, "insert": insert}[work])
 uvloop.run(FastStream(broker, logger=None).run())

@@ -1,7 +1,9 @@
 """Tokenbus's side of the benchmarks."""
 
+import asyncio
 import functools
 import os
+import time
 from pathlib import Path
 
 from stamps import stamp
@@ -29,6 +31,20 @@ def insert(job):
     number = int(job.read())
     job.db.execute(statement(), {"n": number})
     stamp(number)
+
+
+async def wait(job):
+    await asyncio.sleep(0.02)
+    stamp(job.read())
+
+
+def sleep(job):
+    time.sleep(0.01)
+    stamp(job.read())
+
+
+def fail(job):
+    raise ValueError("on purpose")
 
 
 def nothing(job):

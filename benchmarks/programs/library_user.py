@@ -29,9 +29,9 @@ def run(profile, count):
 
 
 def prune(topic, count):
-    from tokenbus.consumers import chores  # what a worker does every ten minutes
+    from tokenbus.consumers.worker import retention  # what a worker does every ten minutes
 
-    project.call(chores.prune(project.stores))
+    project.call(retention.prune(project.stores))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Quix Streams with a checkpoint after each record, or after each 500, and no decoding."""
+"""Quix Streams with a checkpoint after each record or batch, and no decoding."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ app = Application(
     bootstrap,
     consumer_group=group,
     auto_offset_reset="earliest",
-    commit_every=500 if work == "batch" else 1,
+    commit_every={"batch": 500, "route_batch": 5000}.get(work, 1),
     consumer_extra_config={"fetch.queue.backoff.ms": 10, "heartbeat.interval.ms": 200},
     loglevel="ERROR",
 )
@@ -27,5 +27,8 @@ if work == "insert":
 
     cursor = psycopg.connect(os.environ["TARGET"], autocommit=True).cursor()
 
-app.dataframe(app.topic(topic, value_deserializer="bytes")).update(insert if work == "insert" else stamp)
+events = app.dataframe(app.topic(topic, value_deserializer="bytes"))
+events = events.update(insert if work == "insert" else stamp)
+if work.startswith("route"):
+    events.to_topic(app.topic(os.environ["TARGET"], value_serializer="bytes"))
 app.run()
