@@ -183,6 +183,20 @@ async def test_a_reader_begins_where_it_is_told_whatever_was_committed(bus, topi
 
 
 @on_a_bus
+async def test_groups_read_one_partition_each_from_its_own_position(bus, topic):
+    await bus.send(topic, {0: numbered(range(5))})
+    starts = [0, 3, 3, 4]
+    readers = [await bus.reader(topic, {0: start}, fresh_name()) for start in starts]
+    found = await asyncio.gather(*(polled(reader, [0]) for reader in readers))
+    assert found == [{0: list(range(start, 5))} for start in starts]
+    await readers.pop(1).close()
+    await bus.send(topic, {0: numbered([5])})
+    assert await asyncio.gather(*(polled(reader, [0]) for reader in readers)) == [{0: [5]}] * 3
+    for reader in readers:
+        await reader.close()
+
+
+@on_a_bus
 async def test_offsets_by_time(bus, topic):
     await bus.send(topic, {0: numbered([0, 1]), 1: numbered([0])})
     between = (await read(bus, topic))[0][-1].timestamp + 20

@@ -12,11 +12,14 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
 
 from tokenbus.backends.bus import kafka_refusals
 from tokenbus.backends.bus.interface import Access, Bounds, Bus, Reader, RefusedError, Sent, TopicInfo
-from tokenbus.backends.bus.kafka_batches import whole_batches
-from tokenbus.backends.bus.kafka_client import DEADLINE, TopicRequest, client_options, reaching
+from tokenbus.backends.bus.kafka_client import DEADLINE, bootstrap_failure, client_options, reaching
+from tokenbus.backends.bus.kafka_commits import GroupCommitter, commit_offsets
+from tokenbus.backends.bus.kafka_fetching import Fetcher
 from tokenbus.backends.bus.kafka_internals import network_of, repair, stop
+from tokenbus.backends.bus.kafka_metadata import MetadataLookup, topics_in
+from tokenbus.backends.bus.kafka_protocol import TopicRequest
 from tokenbus.backends.bus.kafka_quota import Throttle
-from tokenbus.backends.bus.kafka_reading import IDLE_FETCH_MS, KafkaReader, commit_offsets
+from tokenbus.backends.bus.kafka_reading import KafkaReader
 from tokenbus.backends.bus.kafka_sending import BatchLimit, TopicSend
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import OutageError, TokenbusError
@@ -49,6 +52,8 @@ class KafkaBus(Bus):
         self._starting = {name: asyncio.Lock() for name in self._makers}
         self._last_broker = -1
         self._brokers = 1
+        self._lookup = MetadataLookup(self._metadata)
+        self._fetcher = Fetcher(options, self._lookup)
 
     @property
     def _failover(self) -> float:
@@ -69,7 +74,7 @@ class KafkaBus(Bus):
                 try:
                     async with self._starting[name]:
                         if name not in self._clients:
-                            self._clients[name], self._throttles[name] = await _started(self._makers[name]())
+                            self._clients[name], self._throttles[name] = await self._start(name)
                     client = self._clients[name]
                     with self._throttles[name].excusing(deadline, seconds):
                         yield client, deadline
@@ -82,13 +87,26 @@ class KafkaBus(Bus):
                 await stop(self._clients.pop(name))
             raise
 
-    async def _metadata(self, topic: str, *, with_operations: bool = False) -> Any:
+    async def _start(self, name: str) -> tuple[Any, Throttle]:
+        client = self._makers[name]()
+        repair(client)
+        throttle = Throttle(network_of(client))
+        try:
+            await (client.bootstrap() if isinstance(client, AIOKafkaClient) else client.start())
+        except BaseException as error:
+            await stop(client)
+            if isinstance(error, errors.KafkaConnectionError):
+                raise await bootstrap_failure(self._options) or error from None
+            raise
+        return client, throttle
+
+    async def _metadata(self, topics: Collection[str], *, with_operations: bool = False) -> Any:
         async with self._using("metadata") as (client, _):
             # Some may be down. Staying with one also keeps a topic from seeming to come and go.
             nodes = [broker.nodeId for broker in client.cluster.brokers()]
             for node in sorted(nodes, key=lambda node: node != self._last_broker):
                 try:
-                    metadata = await client.send(node, TopicRequest(topic, with_operations=with_operations))
+                    metadata = await client.send(node, TopicRequest(topics, with_operations=with_operations))
                 except errors.KafkaError:
                     self._last_broker = nodes[(nodes.index(node) + 1) % len(nodes)]
                 except NotImplementedError:
@@ -103,14 +121,15 @@ class KafkaBus(Bus):
             raise ConnectionError("no broker answers")
 
     async def describe(self, topic: str) -> TopicInfo | None:
-        code, _, identity, _, partitions, _ = (await self._metadata(topic)).topics[0]
+        found = await self._lookup.topic(topic)
+        code = found.error_code
         if code == _UNKNOWN_TOPIC:
             return None
         if refusal := kafka_refusals.of_topic(code, "Describe", topic):
             raise refusal
         if code:
             raise OutageError(f'the topic "{topic}"', errors.for_code(code).__name__)
-        return TopicInfo(identity.hex(), len(partitions))
+        return TopicInfo(found.identity, len(found.leaders))
 
     async def create(self, topic: str, partitions: int | None = None) -> bool:
         if await self.describe(topic):
@@ -158,7 +177,8 @@ class KafkaBus(Bus):
         return Sent(send.unfinished, send.refusals)
 
     async def refusals(self, topic: str, wanted: Collection[Access]) -> dict[Access, RefusedError]:
-        code, *_, allowed = (await self._metadata(topic, with_operations=True)).topics[0]
+        metadata = topics_in(await self._metadata([topic], with_operations=True))[topic]
+        code, allowed = metadata.error_code, metadata.operations
         if refusal := kafka_refusals.of_topic(code, "Describe", topic):
             return {"Describe": refusal}
         found = {
@@ -180,21 +200,8 @@ class KafkaBus(Bus):
         return kafka_refusals.of_group(codes[0], group)
 
     async def reader(self, topic: str, positions: Mapping[int, int], group: str | None = None) -> Reader:
-        consumer = AIOKafkaConsumer(
-            **self._options,
-            **_READING,
-            value_deserializer=whole_batches,
-            fetch_max_wait_ms=IDLE_FETCH_MS,
-            fetch_max_bytes=2 * 1024 * 1024,
-            max_partition_fetch_bytes=2 * 1024 * 1024,
-            retry_backoff_ms=50,
-        )
-        async with reaching(self.what):
-            consumer.assign([TopicPartition(topic, partition) for partition in positions])
-            _, throttle = await _started(consumer)
-            for partition, position in positions.items():
-                consumer.seek(TopicPartition(topic, partition), position)
-        return KafkaReader(self.what, consumer, throttle, topic, dict(positions), group)
+        committer = GroupCommitter(self.what, lambda: self._using("metadata"), group) if group else None
+        return KafkaReader(self.what, self._fetcher, await self._fetcher.add(topic, positions), committer)
 
     async def _places(self, topic: str) -> list[TopicPartition]:
         info = await self.describe(topic)
@@ -222,16 +229,7 @@ class KafkaBus(Bus):
             )
 
     async def close(self) -> None:
+        await self._fetcher.close()
+        await self._lookup.close()
         clients, self._clients = self._clients, {}
         await asyncio.gather(*map(stop, clients.values()))
-
-
-async def _started(client: Any) -> tuple[Any, Throttle]:
-    repair(client)
-    throttle = Throttle(network_of(client))
-    try:
-        await (client.bootstrap() if isinstance(client, AIOKafkaClient) else client.start())
-    except BaseException:
-        await stop(client)
-        raise
-    return client, throttle

@@ -1,24 +1,29 @@
-"""Reaching Kafka: TLS and SASL, deadlines, causes of failure, and the topic ids that aiokafka leaves out."""
+"""Reaching Kafka: TLS and SASL, deadlines, and the causes of failure."""
 
 import asyncio
-import logging
 import re
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from contextvars import ContextVar
-from io import BytesIO
-from typing import Any
+from typing import Any, NamedTuple
 
-from aiokafka.errors import KafkaError
-from aiokafka.protocol.api import Request, RequestStruct, Response
-from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16, Int32, Schema
+from aiokafka.conn import collect_hosts, create_conn
+from aiokafka.errors import KafkaConnectionError, KafkaError
+from aiokafka.protocol.metadata import MetadataRequest
 
+from tokenbus.backends.bus.kafka_internals import minding_resets
 from tokenbus.contracts.config import Config, expand
 from tokenbus.contracts.errors import OutageError, UsageError
 
 DEADLINE = 10.0
 _SERVER = re.compile(r"(?:[\w.-]+|\[[\w:.%]+\])(?::([0-9]{1,5}))?")
+_IDLE_MS = 540_000
+"""A broker drops a connection that has been idle for ten minutes."""
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
 
 
 def client_options(config: Config) -> dict[str, Any]:
@@ -53,24 +58,39 @@ def client_options(config: Config) -> dict[str, Any]:
     return options
 
 
-_logged: ContextVar[list[BaseException]] = ContextVar("logged")
+async def connect(address: Address, options: Mapping[str, Any]) -> Any:
+    """Open one connection to a broker, and log in."""
+    settings = {name: value for name, value in options.items() if name != "bootstrap_servers"}
+    connection = await minding_resets(create_conn)(*address, max_idle_ms=_IDLE_MS, **settings)
+    connection.send = minding_resets(connection.send)
+    return connection
 
 
-class _Causes(logging.Handler):
-    """A wrong password, a wrong certificate and a closed port raise one error, and differ only in the log."""
+async def bootstrap_failure(options: Mapping[str, Any]) -> Exception | None:
+    """Find why a client could not start, by connecting once more. None if a server answers now.
 
-    def emit(self, record: logging.LogRecord) -> None:
-        if str(record.msg).startswith("Unable") and isinstance(record.args, tuple):
-            for cause in record.args:
-                if isinstance(cause, BaseException):
-                    _logged.get([])[:] = [cause]
+    aiokafka raises the same error for a wrong password, a wrong certificate and a closed port.
+    """
+    cause: Exception | None = None
+    for host, port, _ in collect_hosts(options["bootstrap_servers"]):
+        try:
+            connection = await connect(Address(host, port), options)
+            try:
+                await connection.send(MetadataRequest([]))
+            finally:
+                connection.close()
+        except (KafkaConnectionError, ConnectionResetError):
+            cause = ConnectionError(
+                "it closed the connection; check tls, cert_file and the login under [kafka]"
+            )
+        except (KafkaError, OSError) as error:
+            cause = error
+        else:
+            return None
+    return cause
 
 
-logging.getLogger("aiokafka").addHandler(_Causes(logging.WARNING))
-
-
-def _explain(error: BaseException, logged: BaseException | None) -> str:
-    cause = logged if logged and "bootstrap" in str(error) else error
+def _explain(cause: BaseException) -> str:
     name = type(cause).__name__
     if isinstance(cause, ssl.SSLCertVerificationError):
         return f"its certificate is not trusted ({cause.verify_message}); check ca_file under [kafka]"
@@ -82,85 +102,14 @@ def _explain(error: BaseException, logged: BaseException | None) -> str:
         return "it does not answer"
     if isinstance(cause, ConnectionRefusedError):
         return "the connection was refused"
-    if cause is logged and ("closed" in str(cause) or isinstance(cause, ConnectionResetError)):
-        return "it closed the connection; check tls, cert_file and the login under [kafka]"
     return str(cause) or name
 
 
 @asynccontextmanager
 async def reaching(what: str, seconds: float = DEADLINE) -> AsyncIterator[asyncio.Timeout]:
     """In an outage most of aiokafka's calls hang, whatever its timeouts say."""
-    logged: list[BaseException] = []
-    _logged.set(logged)
     try:
         async with asyncio.timeout(seconds) as deadline:
             yield deadline
     except (KafkaError, OSError) as error:
-        raise OutageError(what, _explain(error, logged[0] if logged else None)) from None
-
-
-class _Uuid:
-    @staticmethod
-    def encode(value: bytes) -> bytes:
-        return value
-
-    @staticmethod
-    def decode(data: BytesIO) -> bytes:
-        return data.read(16)
-
-
-def _flexible(*fields: tuple[str, Any]) -> Any:
-    return Schema(*fields, tagged_fields=())
-
-
-_TEXT, _NODES = CompactString("utf-8"), CompactArray(Int32)
-_BROKER = _flexible(("id", Int32), ("host", _TEXT), ("port", Int32), ("rack", _TEXT))
-_PARTITION = _flexible(
-    ("error", Int16),
-    ("index", Int32),
-    ("leader", Int32),
-    ("epoch", Int32),
-    ("replicas", _NODES),
-    ("in_sync", _NODES),
-    ("offline", _NODES),
-)
-_TOPIC = _flexible(
-    ("error", Int16),
-    ("name", _TEXT),
-    ("id", _Uuid),
-    ("internal", Boolean),
-    ("partitions", CompactArray(_PARTITION)),
-    ("operations", Int32),
-)
-
-
-class _TopicsResponse(Response):  # type: ignore[misc]
-    API_KEY, API_VERSION = 3, 11
-    SCHEMA = _flexible(
-        ("throttle_time_ms", Int32),
-        ("brokers", CompactArray(_BROKER)),
-        ("cluster", _TEXT),
-        ("controller", Int32),
-        ("topics", CompactArray(_TOPIC)),
-    )
-
-
-class _TopicsStruct(RequestStruct):  # type: ignore[misc]
-    API_KEY, API_VERSION, RESPONSE_TYPE = 3, 11, _TopicsResponse
-    SCHEMA = _flexible(
-        ("topics", CompactArray(_flexible(("id", _Uuid), ("name", _TEXT)))),
-        ("create", Boolean),
-        ("operations", Boolean),
-    )
-
-
-class TopicRequest(Request[_TopicsStruct]):  # type: ignore[misc]
-    """Metadata version 11 (Kafka 2.8), whose topic id tells a topic from an earlier one of its name."""
-
-    API_KEY = 3
-
-    def __init__(self, topic: str, *, with_operations: bool = False) -> None:
-        self._topic, self._with_operations = topic, with_operations
-
-    def build(self, request_struct_class: type[_TopicsStruct]) -> _TopicsStruct:
-        return request_struct_class([(bytes(16), self._topic)], False, self._with_operations)
+        raise OutageError(what, _explain(error)) from None

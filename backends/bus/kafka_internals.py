@@ -1,4 +1,7 @@
-"""Repairs to aiokafka's clients. They reach into its private parts, so its version is bounded closely."""
+"""All that reaches into aiokafka's private parts, for which its version is bounded closely.
+
+It changes only objects that Tokenbus has made, never aiokafka's modules or classes.
+"""
 
 import asyncio
 import random
@@ -10,8 +13,10 @@ from aiokafka import AIOKafkaClient
 from aiokafka.errors import KafkaConnectionError, KafkaError
 from aiokafka.producer.message_accumulator import MessageBatch
 from aiokafka.protocol.metadata import MetadataRequest
+from aiokafka.record.default_records import _DefaultRecordBatchPy
 
 from tokenbus.backends.bus.kafka_refusals import code_of, is_refusal
+from tokenbus.contracts.messages import Record
 
 
 def network_of(client: Any) -> Any:
@@ -23,7 +28,7 @@ def repair(client: Any) -> None:
     network = network_of(client)
     _forbid_creation(network)
     for name in ("bootstrap", "ready", "send"):
-        setattr(network, name, _minding_resets(getattr(network, name)))
+        setattr(network, name, minding_resets(getattr(network, name)))
     if accumulator := getattr(client, "_message_accumulator", None):
         _reuse_refused_sequences(accumulator)
 
@@ -53,7 +58,7 @@ class _Refusable(MessageBatch):  # type: ignore[misc]
         super().failure(exception)
 
 
-def _minding_resets(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+def minding_resets(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
     """uvloop refuses a write to a connection that was just reset with an error that aiokafka lets through."""
 
     async def call(*args: Any, **options: Any) -> Any:
@@ -84,8 +89,32 @@ def _forbid_creation(network: Any) -> None:
     network._metadata_update = update
 
 
-def set_fetch_wait(consumer: Any, milliseconds: int) -> None:
-    consumer._fetcher._fetch_max_wait_ms = milliseconds
+def record_appender(batch: Any) -> Any:
+    """The function that encodes a record into a producer's batch. It leaves the batch's count as it is."""
+    return batch._builder.append
+
+
+def set_record_count(batch: Any, count: int) -> None:
+    batch._relative_offset = count
+
+
+def bytes_of(batch: Any) -> bytes:
+    return bytes(batch._build())
+
+
+def decode_leniently(data: bytes) -> list[Record]:
+    """Decode a batch in which a header's name is not UTF-8. Such bytes are spelled out, as in "\\xff"."""
+    batch = iter(_DefaultRecordBatchPy(data))
+    batch._buffer = _Lenient(batch._buffer)
+    return list(batch)
+
+
+class _Lenient(bytearray):
+    def __getitem__(self, at: Any) -> Any:
+        return _Lenient(super().__getitem__(at)) if isinstance(at, slice) else super().__getitem__(at)
+
+    def decode(self, *_: Any, **__: Any) -> str:
+        return super().decode(errors="backslashreplace")
 
 
 async def _within(seconds: float, stopping: Awaitable[None]) -> bool:

@@ -1,0 +1,154 @@
+"""The requests that aiokafka lacks: metadata with topic ids, and fetches within a session."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from io import BytesIO
+from typing import Any
+
+from aiokafka import TopicPartition
+from aiokafka.protocol.api import Request, RequestStruct, Response
+from aiokafka.protocol.fetch import FetchResponse_v10
+from aiokafka.protocol.types import (
+    Array,
+    Boolean,
+    CompactArray,
+    CompactString,
+    Int8,
+    Int16,
+    Int32,
+    Int64,
+    Schema,
+    String,
+)
+
+FETCH_BYTES = 2 * 1024 * 1024
+"""The most that one fetch brings, unless its first batch is larger."""
+NO_SESSION = -1
+"""As a fetch's session epoch."""
+_CONSUMER, _READ_COMMITTED, _UNKNOWN = -1, 1, -1
+
+
+class _Uuid:
+    @staticmethod
+    def encode(value: bytes) -> bytes:
+        return value
+
+    @staticmethod
+    def decode(data: BytesIO) -> bytes:
+        return data.read(16)
+
+
+def _flexible(*fields: tuple[str, Any]) -> Any:
+    return Schema(*fields, tagged_fields=())
+
+
+_TEXT, _NODES = CompactString("utf-8"), CompactArray(Int32)
+_BROKER = _flexible(("id", Int32), ("host", _TEXT), ("port", Int32), ("rack", _TEXT))
+_PARTITION = _flexible(
+    ("error", Int16),
+    ("index", Int32),
+    ("leader", Int32),
+    ("epoch", Int32),
+    ("replicas", _NODES),
+    ("in_sync", _NODES),
+    ("offline", _NODES),
+)
+_TOPIC = _flexible(
+    ("error", Int16),
+    ("name", _TEXT),
+    ("id", _Uuid),
+    ("internal", Boolean),
+    ("partitions", CompactArray(_PARTITION)),
+    ("operations", Int32),
+)
+
+
+class _TopicsResponse(Response):  # type: ignore[misc]
+    API_KEY, API_VERSION = 3, 11
+    SCHEMA = _flexible(
+        ("throttle_time_ms", Int32),
+        ("brokers", CompactArray(_BROKER)),
+        ("cluster", _TEXT),
+        ("controller", Int32),
+        ("topics", CompactArray(_TOPIC)),
+    )
+
+
+class _TopicsStruct(RequestStruct):  # type: ignore[misc]
+    API_KEY, API_VERSION, RESPONSE_TYPE = 3, 11, _TopicsResponse
+    SCHEMA = _flexible(
+        ("topics", CompactArray(_flexible(("id", _Uuid), ("name", _TEXT)))),
+        ("create", Boolean),
+        ("operations", Boolean),
+    )
+
+
+class TopicRequest(Request[_TopicsStruct]):  # type: ignore[misc]
+    """Metadata version 11 (Kafka 2.8), whose topic id tells a topic from an earlier one of its name."""
+
+    API_KEY = 3
+
+    def __init__(self, topics: Collection[str], *, with_operations: bool = False) -> None:
+        self._topics, self._with_operations = topics, with_operations
+
+    def build(self, request_struct_class: type[_TopicsStruct]) -> _TopicsStruct:
+        topics = [(bytes(16), topic) for topic in self._topics]
+        return request_struct_class(topics, False, self._with_operations)
+
+
+_FETCHED_PARTITIONS = Array(
+    ("index", Int32),
+    ("leader_epoch", Int32),
+    ("offset", Int64),
+    ("log_start", Int64),
+    ("max_bytes", Int32),
+)
+
+
+class _FetchStruct(RequestStruct):  # type: ignore[misc]
+    API_KEY, API_VERSION, RESPONSE_TYPE = 1, 10, FetchResponse_v10
+    SCHEMA = Schema(
+        ("replica", Int32),
+        ("max_wait_ms", Int32),
+        ("min_bytes", Int32),
+        ("max_bytes", Int32),
+        ("isolation", Int8),
+        ("session_id", Int32),
+        ("session_epoch", Int32),
+        ("topics", Array(("name", String("utf-8")), ("partitions", _FETCHED_PARTITIONS))),
+        ("forgotten", Array(("name", String("utf-8")), ("partitions", Array(Int32)))),
+    )
+
+
+class FetchRequest(Request[_FetchStruct]):  # type: ignore[misc]
+    """Fetch version 10, of committed records. It is the first with zstd, and the last for leaders only."""
+
+    API_KEY = 1
+
+    def __init__(
+        self,
+        offsets: Mapping[TopicPartition, int],
+        wait_ms: int,
+        session_id: int = 0,
+        session_epoch: int = NO_SESSION,
+        forgotten: Iterable[TopicPartition] = (),
+    ) -> None:
+        self._offsets, self._wait_ms, self._forgotten = offsets, wait_ms, forgotten
+        self._session = session_id, session_epoch
+
+    def build(self, request_struct_class: type[_FetchStruct]) -> _FetchStruct:
+        topics, forgotten = defaultdict(list), defaultdict(list)
+        for (topic, partition), offset in self._offsets.items():
+            topics[topic].append((partition, _UNKNOWN, offset, _UNKNOWN, FETCH_BYTES))
+        for topic, partition in self._forgotten:
+            forgotten[topic].append(partition)
+        return request_struct_class(
+            _CONSUMER,
+            self._wait_ms,
+            1,
+            FETCH_BYTES,
+            _READ_COMMITTED,
+            *self._session,
+            list(topics.items()),
+            list(forgotten.items()),
+        )
