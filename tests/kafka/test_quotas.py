@@ -65,11 +65,15 @@ def test_a_backlog_is_read_under_a_quota(guarded, administrator, caplog):
 
 
 @pytest.mark.slow
-def test_a_read_quota_that_lets_no_batch_through_is_named(guarded, administrator):
-    project = guarded.open(SPLIT, "split = nothing")
+@pytest.mark.timeout(400)
+def test_a_read_quota_that_lets_no_batch_through_is_named_and_stops_no_other_topic(guarded, administrator):
+    project = guarded.open(SPLIT, 'def split(job): note("ran"); job.vars["tokens"] = []')
     run = project.publish("load", tokens=[f"{number:01000}" for number in range(600)])
     administrator.set_quota(read=30_000)
     worker = guarded.start("work", "--processes", 1)
     until(lambda: "raise consumer_byte_rate" in worker.log.read_text(), 90)
+    project.publish("split")
+    until(guarded.notes)
+    assert f'the topic "{guarded.prefix}split"' not in worker.log.read_text()
     administrator.set_quota()
     until(lambda: project.status(run).state == "done")
