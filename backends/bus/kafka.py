@@ -147,6 +147,7 @@ class KafkaBus(Bus):
         }
         async with self._using("admin", self._failover) as (admin, _):
             wanted = NewTopic(topic, partitions or self._settings.partitions, copies, topic_configs=settings)
+            await network_of(admin).force_metadata_update()  # the controller that it knows may have died
             answer = await admin.create_topics([wanted], validate_only=validate_only)
             _, code, message = answer.topic_errors[0]
             if code not in (0, _TOPIC_EXISTS):
