@@ -67,20 +67,22 @@ async def test_a_missing_topic_and_a_lost_position_stop_no_other_reader(bus, top
 
 @on_a_bus
 async def test_many_backlogs_take_bounded_memory_and_lose_nothing(bus, topic):
-    count = 800
-    await bus.send(topic, {0: numbered(range(count), 10_000)})
-    readers = {start: await bus.reader(topic, {0: start}) for start in range(60)}
+    """A poll takes only part of a fetch of small records, so each reader is left with 2 MB of its own."""
+    count = 50_000
+    await bus.send(topic, {0: numbered(range(count), 40)})
+    readers = [await bus.reader(topic, {0: 0}) for _ in range(40)]
     tracemalloc.start()
     try:
-        found = {start: (await polled(reader, [0]))[0] for start, reader in readers.items()}
-        _, peak = tracemalloc.get_traced_memory()
+        positions = [(await reader.poll([0], 60))[0].position for reader in readers]
+        held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < 60_000_000  # each would prefetch 2 MB
-    for start, reader in readers.items():
-        while found[start][-1] < count - 1:
-            found[start] += (await polled(reader, [0]))[0]
-        assert found[start] == list(range(start, count))
+    assert held < 50_000_000
+    for reader, position in zip(readers, positions, strict=True):
+        while position < count:
+            numbers = (await polled(reader, [0]))[0]
+            assert numbers == list(range(position, position + len(numbers)))
+            position += len(numbers)
 
 
 @on_a_bus
