@@ -51,16 +51,18 @@ class RecordSet:
         """Check and decode one batch after another."""
         encoded, aborts = MemoryRecords(self._data), _Aborts(self._aborted)
         for start, end, next_offset in self._spans():
-            batch = encoded.next_batch()
-            if not batch.validate_crc():
-                raise CorruptRecordException(f"the batch before offset {next_offset} fails its checksum")
-            records: list[Record] = []
-            if aborts.is_visible(batch):
-                try:
-                    records = list(batch)
-                except UnicodeDecodeError:
-                    records = decode_leniently(self._data[start:end])
-            yield Batch(records, next_offset, end - start)
+            # In no variable, which would keep the decoded records in memory until the next batch is read.
+            yield Batch(self._decode(encoded.next_batch(), aborts, start, end), next_offset, end - start)
+
+    def _decode(self, batch: Any, aborts: "_Aborts", start: int, end: int) -> list[Record]:
+        if not batch.validate_crc():
+            raise CorruptRecordException("a batch of records fails its checksum")
+        if not aborts.is_visible(batch):
+            return []
+        try:
+            return list(batch)
+        except UnicodeDecodeError:
+            return decode_leniently(self._data[start:end])
 
 
 class _Aborts:
