@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass
@@ -128,9 +129,10 @@ async def replay(stores: Stores, span: Span, step: Step, *, routes: bool, dry_ru
         return Replay(run=None, messages=await _queue(stores, span, step, None))
     await ledger.begin_replay.aio(fanout, step)
     try:
-        for _ in range(50):  # let quick jobs come to a halt, so that it is clear which have run
-            if not await ledger.is_running.aio([step.topic]):
-                break
+        # Let quick jobs come to a halt, so that it is clear which have run. Among slow ones that run side
+        # by side that is clear only once their turn is over, and their runner has given back all the others.
+        deadline = time.monotonic() + (1 if step.concurrency == 1 else 5)
+        while time.monotonic() < deadline and await ledger.is_running.aio([step.topic]):
             await asyncio.sleep(0.02)
         total = await _queue(stores, span, step, fanout)
         await ledger.activate_replay.aio(fanout, total)

@@ -161,6 +161,19 @@ def reply(tx: Tx, fanout_id: str, given: Answer) -> None:
     )
 
 
+def wake_answered(tx: Tx, awaited: Iterable[str]) -> None:
+    """Wake new waiters whose reply came earlier in this transaction, when they were not yet stored."""
+    tx.over(
+        lambda: (
+            update(SLICES)
+            .where(among(SLICES.c.waits_for, P.some), SLICES.c.state == SliceState.WAITING)
+            .where(select(FANOUTS).where(FANOUTS.c.id == SLICES.c.waits_for, FANOUTS.c.is_answered).exists())
+            .values(state=SliceState.READY, due=P.now)
+        ),
+        awaited,
+    )
+
+
 def withdraw_answer(tx: Tx, fanout_id: str) -> None:
     """Let a synchronous fan-out go on, since its failed call is retried or skipped."""
     tx.update(FANOUTS.c.id, {fanout_id: {"is_answered": False}})

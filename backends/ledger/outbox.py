@@ -110,13 +110,11 @@ def take(tx: Tx, sender: str, partitions: Mapping[str, int], only: FanOut | None
     """Lease the oldest fan-outs that may be sent now; with `only`, that one and the others of its key."""
     topics = [only.target.topic] if only else _topics_to_send(tx, sender)
     tx.lock(map(topic_lock, topics))
-    rows = _read(tx, sender, topics, only)
-    examined = _examine(tx, rows)
+    rows, examined = _look(tx, sender, topics, only)
     if awaited := {each.waits_for for each in examined.values() if each.waits_for}:
         # Their rows are locked and all is decided again, or one could move on and wake nobody.
         locked = _lock_fanouts(tx, awaited)
-        rows = _read(tx, sender, topics, only)
-        examined = _examine(tx, rows)
+        rows, examined = _look(tx, sender, topics, only)
     else:
         locked = set()
 
@@ -135,6 +133,18 @@ def _topics_to_send(tx: Tx, sender: str) -> list[str]:
         return select(first.subquery().c.topic).distinct()
 
     return tx.column(topics, sender=sender)
+
+
+def _look(
+    tx: Tx, sender: str, topics: list[str], only: FanOut | None
+) -> tuple[list[Row], dict[int, _Examined]]:
+    """Read and examine the sendable rows."""
+    while True:
+        rows = _read(tx, sender, topics, only)
+        examined = _examine(tx, rows)
+        # One that another relay has sent between the two statements was seen by neither.
+        if all(row.previous in examined for row in rows if row.previous):
+            return rows, examined
 
 
 def _read(tx: Tx, sender: str, topics: list[str], only: FanOut | None) -> list[Row]:

@@ -141,7 +141,10 @@ class Application:
             self.has_started_cancelled |= is_cancelled
             if is_cancelled or not fanout.waited_for:
                 return Answer()
-            self._progress.advance()  # one with no calls is answered at once
+            if fanout.total:
+                self._progress.store_starts()  # the counts stay for the end, to keep the order of locks
+            else:
+                self._progress.advance()  # which answers it at once
             return fanouts.answer(self._tx, fanout.id)
 
         return follow(plan, send)

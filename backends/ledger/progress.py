@@ -96,11 +96,11 @@ class Progress:
 
     def advance(self) -> None:
         while self._starts or self.changes:
-            self._store_starts()
+            self.store_starts()
             changes, self.changes = self.changes, defaultdict(Change)
             self._write(changes)
 
-    def _store_starts(self) -> None:
+    def store_starts(self) -> None:
         begun, starts, self._starts = fanouts.existing(self._tx, self._starts), self._starts, {}
         new = [each for fanout_id, each in starts.items() if fanout_id not in begun]
         fanouts.store(self._tx, new)

@@ -11,7 +11,7 @@ from typing import Any
 
 from sqlalchemy import column, delete, func, select, table, update
 
-from tokenbus.backends.ledger import barriers, files, slices
+from tokenbus.backends.ledger import barriers, fanouts, files, slices
 from tokenbus.backends.ledger.partitions import NO_QUEUE, Partition
 from tokenbus.backends.ledger.progress import Progress
 from tokenbus.backends.ledger.slices import Body, FirstJob, Slice
@@ -200,6 +200,8 @@ class Queues:
         tx.update(SLICES.c.id, {each.id: _changes(stored[each], each.columns()) for each in kept})
         self._promote({(each.partition.group, queue) for each, queue in left if queue != NO_QUEUE})
         self._insert(added)
+        waiters = [each for each in (*kept, *added) if each.state == SliceState.WAITING]
+        fanouts.wake_answered(tx, {str(each.first_job.waits_for) for each in waiters})
         for replay in sorted({each.partition.replay for each in emptied if each.partition.replay}):
             barriers.lift_if_done(tx, replay)
         for each in (*kept, *added):

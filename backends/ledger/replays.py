@@ -37,7 +37,7 @@ def begin(tx: Tx, replay: FanOut, step: Step) -> None:
 
 
 def _renew(tx: Tx, replay: FanOut, until: float | None) -> None:
-    if not tx.value(
+    if fanouts.halts(tx, [replay.id]) or not tx.value(
         lambda: (
             update(REPLAY_BARRIERS)
             .where(REPLAY_BARRIERS.c.fanout == P.id)

@@ -413,3 +413,19 @@ def test_a_cancel_lets_the_jobs_in_flight_finish_with_their_payload(site):
     site.touch("cancelled")
     assert (worker.wait(), site.notes("read"), len(site.notes("start"))) == (0, [600_000] * 5, 5)
     assert (project.status(run).state, site.stored()) == ("cancelled", [])
+
+
+def test_a_replay_beside_slow_jobs_repeats_only_those_that_have_begun(embedded):
+    handlers = """
+        def job(job):
+            note(job.key, job.replayed)
+            wait_for("queued")
+    """
+    project = embedded.open(JOB + "concurrency = 5", handlers)
+    events(embedded, project, 100, keys=100)
+    worker = embedded.start("work", "--drain", "--processes", 1)
+    until(lambda: len(embedded.notes()) == 5)
+    assert project.replay("job", "job").messages == 5
+    embedded.touch("queued")
+    assert worker.wait(60) == 0
+    assert len(embedded.notes()) == 105
