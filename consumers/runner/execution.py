@@ -11,10 +11,11 @@ import asyncio
 import errno
 import os
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from inspect import isawaitable
 from itertools import repeat
 from typing import Any, ClassVar, TypeVar
@@ -54,11 +55,15 @@ class Services:
     """What all the attempts of one runner share."""
 
     events: EventLoop
-    blocking: Executor
-    """Threads for the steps of an async attempt that would block the other jobs."""
     check_lease: Callable[[], float]
     """Returns, with the time, only while the lease is safe."""
     on_outage: Callable[[Step, OutageError], None]
+    # Threads for the steps of an async attempt that would block the other jobs. They are kept apart, since
+    # all of the first may be waiting for the lock of a job that needs one of the second to finish.
+    database_threads: Executor = field(default_factory=lambda: ThreadPoolExecutor(4, "tokenbus-database"))
+    file_threads: Executor = field(default_factory=lambda: ThreadPoolExecutor(8, "tokenbus-file"))
+    lifespans_lost: dict[str | None, float] = field(default_factory=dict)
+    """When each last ended by itself."""
     stalled: float = 0
     """When the event loop was last found to have been blocked."""
     signalled: ClassVar[float] = 0
@@ -125,7 +130,7 @@ class Execution:
         """Give the plans of the jobs that are done already, and the messages of the others."""
         messages = attempt.messages
         if not receipts.covers(messages):
-            await self._blocking(attempt, receipts.look_up, messages)
+            await self._ask_database(attempt, receipts.look_up, messages)
         if not (found := receipts.among(messages)):
             return {}, messages
         attempt.may_have_receipts = True
@@ -165,7 +170,7 @@ class Execution:
 
         has_files = attempt.views or any(message.payload for message in attempt.messages)
         if has_files or any(route.parameters for route in self._step.routes):
-            return await self._blocking(attempt, make)
+            return await self._blocking(attempt, self._services.file_threads, make)
         return make()
 
     def _plan(self, message: Message, job: Job) -> Plan:
@@ -198,7 +203,9 @@ class Execution:
             except CommitConflictError as conflict:
                 await self._in_transaction(attempt, transaction, transaction.abort)
                 assert self._pool and conflict.__cause__
-                if await self._blocking(attempt, self._pool.database.receipts, [job for job, _ in receipts]):
+                if await self._ask_database(
+                    attempt, self._pool.database.receipts, [job for job, _ in receipts]
+                ):
                     raise
                 raise conflict.__cause__ from None
 
@@ -221,14 +228,15 @@ class Execution:
         if isinstance(error, CommitConflictError):  # its next turn finds the receipt
             self.held.is_closed = True
             return interrupted
-        if attempt.has_begun and services.signalled > attempt.started:
+        disturbed = max(services.signalled, services.lifespans_lost.get(self._step.lifespan, 0))
+        if attempt.has_begun and disturbed > attempt.started:
             return interrupted
         if self._pool and lost_deadlock and self._pool.strike(job, "deadlock") <= _DEADLOCKS_IN_A_ROW:
             return interrupted
         if outage:
             is_to_blame = False
             if self._pool and attempt.has_begun:
-                is_to_blame = await self._blocking(attempt, self._pool.is_to_blame, job, outage)
+                is_to_blame = await self._ask_database(attempt, self._pool.is_to_blame, job, outage)
             if not is_to_blame:
                 services.on_outage(self._step, outage)
                 return interrupted
@@ -257,12 +265,14 @@ class Execution:
     async def _on_loop(self, attempt: Attempt, work: Awaitable[T]) -> T:
         return await work if attempt.task else self._services.events.complete(work)
 
-    async def _blocking(self, attempt: Attempt, work: Callable[..., T], *arguments: Any) -> T:
+    async def _ask_database(self, attempt: Attempt, work: Callable[..., T], *arguments: Any) -> T:
+        return await self._blocking(attempt, self._services.database_threads, partial(work, *arguments))
+
+    async def _blocking(self, attempt: Attempt, threads: Executor, work: Callable[[], T]) -> T:
         """Do blocking work in a thread if the event loop has other jobs to run, and else right here."""
         if not attempt.task or self._step.concurrency == 1:
-            return work(*arguments)
-        services = self._services
-        future = services.events.loop.run_in_executor(services.blocking, copy_context().run, work, *arguments)
+            return work()
+        future = self._services.events.loop.run_in_executor(threads, copy_context().run, work)
         try:
             return await asyncio.shield(future)
         except asyncio.CancelledError:

@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any, cast
 from weakref import WeakSet
 
-from sqlalchemy import Connection, Engine, PoolProxiedConnection, RootTransaction
+from sqlalchemy import Connection, Engine, NestedTransaction, PoolProxiedConnection, RootTransaction
 from sqlalchemy.util.concurrency import in_greenlet
 
 from tokenbus.contracts.errors import UsageError
@@ -25,6 +25,10 @@ class Loan:
     def __init__(self, take: Callable[[], PoolProxiedConnection], check: Callable[[], None]) -> None:
         self.pooled: PoolProxiedConnection | None = None
         self.is_committing = False
+        self.was_cancelled = False
+        """A statement was cancelled, at which SQLAlchemy drops the session."""
+        self.has_streamed = False
+        """An async cursor was opened on the server. It cannot be closed from here."""
         self._take, self._check = take, check
         self._cursors = WeakSet[Any]()
 
@@ -44,8 +48,10 @@ class Loan:
 
     def cursor(self, *args: Any, **options: Any) -> Any:
         cursor = self.open().cursor(*args, **options)
-        with suppress(TypeError):  # an async driver's cursors, which work only through the connection
+        try:
             self._cursors.add(cursor)
+        except TypeError:  # an async driver's; the usual kind has fetched all its rows at once
+            self.has_streamed |= cursor.server_side
         return cursor
 
     def close_cursors(self) -> None:
@@ -58,6 +64,7 @@ class Loan:
         self.open().commit()
 
     def invalidate(self, error: BaseException | None = None) -> None:
+        self.was_cancelled |= isinstance(error, asyncio.CancelledError)
         if self.pooled is not None:
             self.pooled.invalidate(error)
 
@@ -103,6 +110,10 @@ class JobConnection(Connection):
             raise UsageError(_NO_BEGIN)
         return super().begin()
 
+    def begin_nested(self) -> NestedTransaction:
+        self.in_transaction()
+        return super().begin_nested()
+
     def rollback(self) -> None:
         with self.busy:
             super().rollback()
@@ -123,8 +134,12 @@ class TaskLock:
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
-        self._owner: object = None
+        self._owner: asyncio.Task[Any] | None = None
         self._depth = 0
+
+    def cancel_other_owner(self) -> None:
+        if self._owner and self._owner is not asyncio.current_task():
+            self._owner.cancel()
 
     def __enter__(self) -> None:
         from sqlalchemy.util import await_

@@ -15,7 +15,7 @@ from tokenbus.consumers.runner.event_loop import EventLoop
 from tokenbus.consumers.runner.execution import Execution, Services
 from tokenbus.consumers.runner.handlers import Handlers
 from tokenbus.consumers.runner.job_database import JobDatabase, session_of
-from tokenbus.consumers.runner.lifespans import Lifespans
+from tokenbus.consumers.runner.lifespans import Lifespans, outage_of
 from tokenbus.consumers.runner.scheduler import HeldSlice
 from tokenbus.consumers.runner.shared_state import SharedState, clock, place_count
 from tokenbus.consumers.runner.transaction import TransactionPool
@@ -37,6 +37,7 @@ class Listener(Protocol):
     def woken(self) -> None: ...
     def ended(self, attempt: Attempt) -> None: ...
     def met_outage(self, step: Step, outage: OutageError) -> None: ...
+    def pause(self, step: Step) -> None: ...
     def check_lease(self) -> float: ...
 
 
@@ -60,9 +61,8 @@ class Launcher:
         self._step_numbers = {step.name: number for number, step in enumerate(assignment.steps)}
         self._free_places = list(reversed(range(place_count(assignment.steps))))
         self._threads = ThreadPoolExecutor(len(self._free_places), "tokenbus-job")
-        blocking = ThreadPoolExecutor(8, "tokenbus-blocking")
-        self.services = Services(self.events, blocking, listener.check_lease, listener.met_outage)
-        self._lifespans = Lifespans(self.events)
+        self.services = Services(self.events, listener.check_lease, listener.met_outage)
+        self._steps, self._lifespans = assignment.steps, Lifespans(self.events, self._lose_lifespan)
         self._cache = ProcessCache(stores)
         self._databases: dict[str, JobDatabase] = {}
         self._pools: dict[str, TransactionPool] = {}
@@ -89,6 +89,13 @@ class Launcher:
             execution.context.state = self._lifespans.state(
                 step.lifespan, lambda: self.handlers.lifespan(step)()
             )
+
+    def _lose_lifespan(self, name: str) -> None:
+        self.services.lifespans_lost[name] = clock()
+        for step in self._steps:
+            if step.lifespan == name:
+                self._listener.met_outage(step, outage_of(name, "it has ended by itself"))
+                self._listener.pause(step)
 
     def launch(self, execution: Execution, messages: list[Message]) -> None:
         """Start an attempt. A plain one that has the process to itself has ended when this returns."""
@@ -185,7 +192,7 @@ class Launcher:
         for connection, ids in jobs.items():
             database = self._databases[connection]
             if self.in_flight:
-                self.services.blocking.submit(database.forget, ids)
+                self.services.database_threads.submit(database.forget, ids)
             else:
                 database.forget(ids)
         for database in self._databases.values():
@@ -197,7 +204,8 @@ class Launcher:
 
     def close(self) -> None:
         self._lifespans.close()
-        self.services.blocking.shutdown()
+        self.services.database_threads.shutdown()
+        self.services.file_threads.shutdown()
         self._threads.shutdown()
         for database in self._databases.values():
             database.disconnect()

@@ -13,6 +13,7 @@ from tokenbus.consumers.runner.attempt import Attempt
 from tokenbus.consumers.runner.claim import Claim
 from tokenbus.consumers.runner.execution import Execution
 from tokenbus.consumers.runner.launcher import Launcher
+from tokenbus.consumers.runner.lifespans import NotEnteredError
 from tokenbus.consumers.runner.scheduler import HeldSlice, Scheduler
 from tokenbus.consumers.runner.shared_state import SharedState, clock
 from tokenbus.consumers.runner.tally import Tally
@@ -36,6 +37,8 @@ class Assignment:
     steps: list[Step]
     most_jobs: int
     """It lowers each profile's concurrency."""
+    widen_seconds: float = math.inf
+    """How often `most_jobs` doubles."""
 
 
 class Runner:
@@ -63,6 +66,8 @@ class Runner:
         self._ended: deque[Attempt] = deque()
         self.launcher = Launcher(stores, assignment, shared, channel, self)
         self._executions: dict[int, Execution] = {}
+        self._widen_seconds = assignment.widen_seconds
+        self._widen_at = clock() + assignment.widen_seconds
         self._code_version = 0
         self._is_leaving = self._has_filled_outbox = self._wants_apply = False
         self._apply_by = self._asked = self._next_tick = 0.0
@@ -169,7 +174,7 @@ class Runner:
             if not goes_on or held.is_spent:
                 self._wants_apply |= not goes_on or held.step.concurrency > 1
                 if type(outcome) is Interrupted and self._tally.is_in_outage(held.step):
-                    self._pause(held.step)
+                    self.pause(held.step)
         claim.outcomes += outcomes
         now = clock()
         if scheduler.running:
@@ -183,7 +188,8 @@ class Runner:
             self._apply()
         self.launcher.vacate(places)
 
-    def _pause(self, step: Step) -> None:
+    def pause(self, step: Step) -> None:
+        """Start no job of a step for a moment, and give its slices back."""
         self._turns.pause(step, clock())
         for held in self._scheduler.slices.values():
             held.is_closed |= held.step is step
@@ -225,7 +231,9 @@ class Runner:
                 self.launcher.enter_lifespan(execution)
             except OutageError as outage:
                 self._tally.met_outage(step, outage)
-                self._pause(step)
+                self.pause(step)
+            except NotEnteredError:
+                self.pause(step)
         if self._is_leaving:
             for other in self._scheduler.slices.values():
                 other.is_closed = True
@@ -281,6 +289,9 @@ class Runner:
             self.launcher.forget_receipts(self._tally.close(applied, self._steps))
         self._wants_apply, self._apply_by = False, clock() + self._turns.apply_interval
         self._turns.reconsider()
+        if clock() > self._widen_at:
+            self._widen_at = clock() + self._widen_seconds
+            self._scheduler.widen()
         if not self._scheduler.running:
             self.launcher.events.wait(0)  # what handlers keep running in the background gets its turn
 

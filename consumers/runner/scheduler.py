@@ -120,11 +120,19 @@ class Scheduler:
         self.is_crowded = False
         """The next job has to wait until fewer are in flight, and all others wait behind it."""
         self._limits: list[int] = []
+        self._steps, self._most_jobs = steps, most_jobs
         self._groups = {step.topic: _Group(min(step.concurrency, most_jobs)) for step in steps}
         self._active: dict[str, _Group] = {}
 
     def free_places(self, step: Step) -> int:
         return self._groups[step.topic].free
+
+    def widen(self) -> None:
+        """Double `most_jobs`."""
+        before, self._most_jobs = self._most_jobs, min(2 * self._most_jobs, _ANY_COMPANY)
+        for step in self._steps:
+            gained = min(step.concurrency, self._most_jobs) - min(step.concurrency, before)
+            self._groups[step.topic].free += gained
 
     @property
     def has_more(self) -> bool:

@@ -82,7 +82,7 @@ class Transaction:
 
     def connection(self) -> Connection:
         """Give `job.db`, with its transaction begun."""
-        if self._attempt.task and self._pool.step.concurrency > 1:
+        if self._pool.step.concurrency > 1 and asyncio._get_running_loop() is self._pool.loop:
             raise UsageError(
                 "job.db would block the other jobs of an async handler whose concurrency is above 1; "
                 "use: await job.async_db.execute(…)"
@@ -150,6 +150,11 @@ class Transaction:
         assert connection
         with connection.busy, self._server.watched():
             if connection.loan.pooled is not None:
+                if connection.loan.was_cancelled:
+                    raise UsageError(
+                        "a statement of job.async_db was cancelled, which undid the transaction; "
+                        "let the handler raise then"
+                    )
                 if not connection.loan.is_valid:
                     raise OutageError(self._server.what, "the connection was lost")
                 connection.loan.is_committing = True
@@ -162,12 +167,19 @@ class Transaction:
                 finally:
                     connection.loan.is_committing = False
             if session := connection.revoke():
-                session.close() if self.is_async else self._database.keep(session)
+                if connection.loan.has_streamed:  # a task that is left could fetch in the next job's turn
+                    session.invalidate()
+                elif self.is_async:
+                    session.close()
+                else:
+                    self._database.keep(session)
         self._leave_gate()
 
     def abort(self) -> None:
         """Drop the connection, and with it whatever state a failed handler left it in."""
         try:
+            if self._connection and isinstance(self._connection.busy, TaskLock):
+                self._connection.busy.cancel_other_owner()  # its statement could last for ever
             if self._connection and (session := self._connection.revoke()) and session.is_valid:
                 session.invalidate()
         finally:
@@ -181,7 +193,7 @@ class Transaction:
     def outage(self, causes: Sequence[BaseException]) -> OutageError | None:
         """Find the outage of this database that a handler's error comes down to, however it was wrapped."""
         loan = self._connection.loan if self._connection else None
-        if loan and loan.pooled is not None and not loan.is_valid:
+        if loan and loan.pooled is not None and not loan.is_valid and not loan.was_cancelled:
             return OutageError(self._server.what, "the connection was lost")
         return next(filter(None, map(self._server.outage, self._own(causes))), None)
 

@@ -25,6 +25,7 @@ from tokenbus.contracts.errors import UsageError
 from tokenbus.contracts.profile import Step
 from tokenbus.contracts.protocol import Loaded, Report
 
+_WIDEN_SECONDS = 60
 _decode = json.Decoder(Report).decode
 
 
@@ -66,7 +67,7 @@ class RunnerHandle:
         self.process, self._channel = launch.take()
         self.name = str(Identity.of(self.process.pid))
         path = [os.path.abspath(entry) for entry in sys.path]
-        orders = pickle.dumps((config, Assignment(worker, self.name, steps, most_jobs), path))
+        orders = pickle.dumps((config, Assignment(worker, self.name, steps, most_jobs, _WIDEN_SECONDS), path))
         self._send_orders(initial_bytes(steps), orders)
         self._channel.setblocking(False)
         asyncio.get_running_loop().add_reader(self._channel.fileno(), self._read)

@@ -16,7 +16,7 @@ from tokenbus.consumers.worker import launch, recovery, watchdog
 from tokenbus.consumers.worker.handle import RunnerHandle
 from tokenbus.consumers.worker.outages import Outages
 from tokenbus.contracts.errors import OutageError, UsageError
-from tokenbus.contracts.outcomes import Failed, Outcome
+from tokenbus.contracts.outcomes import Failed, Interrupted, Outcome
 from tokenbus.contracts.profile import Step
 from tokenbus.contracts.protocol import LedgerChanged, OutboxFilled, Report
 
@@ -198,6 +198,12 @@ class RunnerPool:
         if not outcomes and (status := runner.process.returncode or 0) > 0 and not self._is_stopping:
             log.warning("a runner process ended with status %d; starting another", status)
             await asyncio.sleep(1)
+        suspects = [each for each in outcomes if isinstance(each, Interrupted) and each.company]
+        if suspects and not (runner.kill_reason and runner.kill_reason.is_memory):
+            cause = "was killed, since a job would not yield," if runner.kill_reason else "died"
+            log.warning(
+                "a runner process %s with %d in flight; they run again in halves", cause, len(suspects)
+            )
         if not self._is_stopping:
             self._start(self._most_jobs_after(runner, outcomes))
 

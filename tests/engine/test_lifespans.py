@@ -105,3 +105,58 @@ def test_check_refuses_a_lifespan_that_cannot_work(embedded, lifespan, error):
     project = embedded.open('[profiles.job]\nhandler = "steps:nothing"\nlifespan = "steps:clients"', lifespan)
     with pytest.raises(UsageError, match=error):
         project.check(offline=True)
+
+
+def test_a_lifespan_that_a_task_of_its_own_ends_is_entered_anew_and_fails_no_job(embedded):
+    handlers = """
+        import asyncio, contextlib
+
+        async def fail_once():
+            if not Path("failed").exists():
+                await asyncio.sleep(0.1)
+                Path("failed").touch()
+                raise ConnectionError("the token could not be renewed")
+
+        @contextlib.asynccontextmanager
+        async def clients():
+            client = {"is_open": True}
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(fail_once())
+                try:
+                    yield client
+                finally:
+                    client["is_open"] = False
+
+        async def one(job):
+            await asyncio.sleep(0.02)
+            assert job.state["is_open"]
+            note(job.token)
+
+        two = one
+    """
+    project = embedded.open(TWO, handlers)
+    project.publish("one", tokens=range(20))
+    assert project.work(drain=True, processes=1).ok
+    assert (embedded.folder / "failed").exists() and embedded.notes() == list(range(20))
+
+
+def test_an_async_lifespan_that_hangs_holds_up_neither_other_profiles_nor_a_stop(embedded):
+    handlers = """
+        import asyncio, contextlib
+
+        @contextlib.asynccontextmanager
+        async def clients():
+            note("entering")
+            await asyncio.Event().wait()
+            yield
+
+        one = two = nothing
+    """
+    project = embedded.open(TWO + '[profiles.free]\nhandler = "steps:nothing"', handlers)
+    project.publish("one")
+    worker = embedded.start("work", "--processes", 1)
+    until(embedded.notes)
+    free = project.publish("free")
+    until(lambda: project.status(free).ok)
+    worker.terminate()
+    assert (worker.wait(20), embedded.notes()) == (0, ["entering"])
