@@ -103,8 +103,8 @@ class StepView:
         return sheet
 
     def finished_sheets(self) -> list[BinaryIO]:
-        with disk(self.config.home):
-            for sheet, _ in self.sheets:
+        for sheet, _ in self.sheets:
+            with disk(self.config.home):
                 sheet.close()
         return [file for _, file in self.sheets]
 

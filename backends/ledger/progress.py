@@ -6,7 +6,9 @@ for as short a time as it can, and a child's start commits together with the end
 
 import os
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from msgspec import json
@@ -24,13 +26,16 @@ from tokenbus.contracts.variables import called
 _CANCELLED = "its calls were cancelled, so only skip or cancel can free this job"
 
 
-@dataclass
+_counts: Callable[[], dict[str, int]] = partial(defaultdict, int)
+
+
+@dataclass(slots=True)
 class Change:
     """What a transaction adds to one fan-out."""
 
-    done: Counter[str] = field(default_factory=Counter)
+    done: dict[str, int] = field(default_factory=_counts)
     """Its finished messages, by the group that has read them."""
-    skipped: Counter[str] = field(default_factory=Counter)
+    skipped: dict[str, int] = field(default_factory=_counts)
     children: int = 0
     taken: int = 0
     sent: tuple[int, int] | None = None

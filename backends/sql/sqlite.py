@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
 
 _RECORD = "INSERT INTO outcomes (epoch, body) SELECT epoch, ? FROM claims WHERE epoch = ?"
+_RECORD_IF_UNDISTURBED = f"{_RECORD} AND NOT must_apply"
 _FOR_EVER = 2_000_000  # seconds; SQLite counts its wait in 32-bit milliseconds
 
 
@@ -144,7 +145,7 @@ class LedgerHome(LedgerDatabase):
             if self._quick is None:
                 self._quick = sqlite_file.connect(self._path, durable=False, patient=False)
             # In two statements, since RETURNING would cost each job more than the second costs a few.
-            if sqlite_file.execute(self._quick, _RECORD + " AND NOT must_apply", (outcomes, epoch)).rowcount:
+            if sqlite_file.execute(self._quick, _RECORD_IF_UNDISTURBED, (outcomes, epoch)).rowcount:
                 return False
             return True if sqlite_file.execute(self._quick, _RECORD, (outcomes, epoch)).rowcount else None
         except sqlite3.Error:
