@@ -21,7 +21,7 @@ async def run_status(stores: Stores, run: str) -> RunStatus:
 
 
 async def status(stores: Stores, only: Collection[str] | None = None) -> Status:
-    """With the bus away it still tells what the ledger knows."""
+    """With the bus unavailable it still tells what the ledger knows."""
     config, outage = stores.config, None
     known = await stores.ledger.groups.aio(config)
     groups = {group: topics for group, topics in known.items() if only is None or group in only}

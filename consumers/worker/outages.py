@@ -17,7 +17,7 @@ class Outages:
         self._config = config
         self._seen_by: dict[Hashable, str] = {}
         self.current: dict[str, str] = {}
-        """What is away now, with the cause."""
+        """What is unavailable now, with the cause."""
 
     def report(self, witness: Hashable, what: str, cause: str) -> None:
         before, self._seen_by[witness] = self._seen_by.get(witness), what

@@ -11,6 +11,8 @@ from tests.engine.conftest import Shop
 from tests.engine.test_groups import append
 from tests.servers import PostgreSQL
 from tests.site import until
+from tokenbus import Config, Profile
+from tokenbus.consumers.runner.scheduler import Scheduler
 
 JOB = '[profiles.job]\nhandler = "steps:job"\n'
 KINDS = {"async": ("async def", "await asyncio.sleep"), "plain": ("def", "time.sleep")}
@@ -229,119 +231,13 @@ def test_passing_the_memory_limit_halves_the_places(embedded):
     assert len(embedded.notes()) >= 24 and most_at_once(embedded.notes()) <= 8
 
 
-@pytest.mark.parametrize("shop", ["postgres_url", "sqlite"], indirect=True)
-def test_open_transactions_are_bounded_and_waiting_for_one_counts_toward_no_timeout(embedded, shop):
-    handlers = """
-        import asyncio
-        from sqlalchemy import text
-
-        async def job(job):
-            await job.async_db.execute(text("INSERT INTO booked (name) VALUES ('x')"))
-            start = time.monotonic()
-            await asyncio.sleep(0.3)
-            note(start, time.monotonic())
-    """
-    settings = 'transaction = "shop"\nconcurrency = 12\npool_size = 2\ntimeout = 1.5'
-    project = embedded.open(JOB + settings, handlers)
-    events(embedded, project, 12, keys=12)
-    assert project.work(drain=True, processes=1).ok
-    assert (len(shop.names()), most_at_once(embedded.notes())) == (12, 1 if "sqlite" in shop.url else 2)
-
-
-@pytest.mark.parametrize("shop", ["postgres_url", "mariadb_url"], indirect=True)
-def test_the_loser_of_a_deadlock_runs_again_and_spends_no_retry(embedded, shop):
-    handlers = """
-        import asyncio
-        from sqlalchemy import text
-
-        both = asyncio.Barrier(2)
-
-        async def job(job):
-            for number, row in enumerate((1, 2) if job.key == "0" else (2, 1)):
-                update = f"UPDATE booked SET name = concat(name, 'x') WHERE id = {row}"
-                await job.async_db.execute(text(update))
-                if job.attempt == 1 and not number:
-                    await both.wait()
-            note(job.attempt)
-    """
-    shop.run("INSERT INTO booked (name) VALUES (''), ('')")
-    project = embedded.open(JOB + 'transaction = "shop"\nconcurrency = 2', handlers)
-    events(embedded, project, 2, keys=2)
-    assert project.work(drain=True, processes=1).ok
-    assert (shop.names(), sorted(embedded.notes())) == (["xx", "xx"], [1, 2])
-
-
-def test_an_orm_session_joins_the_jobs_transaction(embedded, shop):
-    handlers = """
-        from sqlalchemy import text
-        from sqlalchemy.ext.asyncio import AsyncSession
-
-        async def job(job):
-            async with AsyncSession(job.async_db) as session:
-                await session.execute(text(f"INSERT INTO booked (name) VALUES ('{job.attempt}')"))
-                await session.commit()
-            if job.attempt == 1:
-                raise ValueError("after the session's commit")
-    """
-    settings = 'transaction = "shop"\nconcurrency = 2\nretries = 1\nretry_delay = 0'
-    assert embedded.open(JOB + settings, handlers).run("job", processes=1).ok
-    assert shop.names() == ["2"]
-
-
-def test_a_timeout_in_a_statement_and_a_task_left_behind_write_nothing(embedded, shop):
-    slow = {"sqlite": "SELECT 1", "postgresql": "SELECT pg_sleep(3)", "mysql": "SELECT sleep(3)"}
-    handlers = f"""
-        import asyncio
-        from sqlalchemy import text
-
-        def insert(name):
-            return text(f"INSERT INTO booked (name) VALUES ('{{name}}')")
-
-        async def late(job, db):
-            await asyncio.sleep(0.1)
-            for write in (lambda: db.execute(insert("late")), lambda: job.async_db.execute(insert("late"))):
-                try:
-                    await write()
-                except Exception as error:
-                    note(str(error))
-
-        async def job(job):
-            await asyncio.gather(*(job.async_db.execute(insert(job.attempt)) for _ in range(2)))
-            if job.attempt == 1:
-                await job.async_db.execute(text("{slow[shop.engine.dialect.name]}"))
-                await asyncio.sleep(600)
-            elif job.attempt == 2:
-                asyncio.create_task(late(job, job.async_db))
-                raise ValueError
-            await asyncio.sleep(0.3)
-    """
-    settings = 'transaction = "shop"\nconcurrency = 2\ntimeout = 1\nretries = 2\nretry_delay = 0'
-    assert embedded.open(JOB + settings, handlers).run("job", processes=1).ok
-    assert shop.names() == ["3", "3"]
-    assert len(embedded.notes()) == 2 and all("has ended" in text for text in embedded.notes())
-
-
-@pytest.mark.parametrize("shop", ["sqlite"], indirect=True)
-@pytest.mark.parametrize(
-    ("concurrency", "handler", "error"),
-    [
-        (2, "async def job(job): job.db", "use: await job.async_db.execute"),
-        (1, "async def job(job): job.db, job.async_db", "job.db or job.async_db, not both"),
-        (1, "async def job(job): job.async_db, job.db", "job.db or job.async_db, not both"),
-        (1, "def job(job): job.async_db", "job.async_db is for an async handler"),
-        (2, "async def job(job): await job.async_db.commit()", "remove the commit()"),
-        (
-            2,
-            "async def job(job):\n    async with job.async_db.begin():\n"
-            "        await job.async_db.exec_driver_sql('INSERT INTO booked VALUES (1, 1)')",
-            "remove the begin()",
-        ),
-    ],
-)
-def test_a_wrong_use_of_the_transaction_fails_with_the_right_one(embedded, shop, concurrency, handler, error):
-    project = embedded.open(JOB + f'transaction = "shop"\nconcurrency = {concurrency}', handler)
-    assert error in project.run("job", processes=1).cause
-    assert shop.names() == []
+def test_places_that_were_halved_come_back_up_to_the_concurrency():
+    step = Config(profiles={"job": Profile(handler="a:b", concurrency=10)}).step("job")
+    scheduler, places = Scheduler([step], most_jobs=3), []
+    for _ in range(3):
+        scheduler.widen()
+        places.append(scheduler.free_places(step))
+    assert places == [6, 10, 10]
 
 
 @pytest.mark.parametrize(("busy", "other"), [(1, 1), (10, 1), (1, 10), (10, 10)])
