@@ -30,7 +30,8 @@ def run_peer(bench, name, work, topic, stamps, *, target="", until=None):
 
 @row("await", "Jobs that await 20 ms, 1,000 keys", group="bus", size=60_000, unit="jobs", goals={SQLITE: 2})
 def awaiting(bench, size):
-    topic = filled_topic(bench, size, KEYS)
+    few = size // 4  # for the peers, which would take long over all
+    topic, short_topic = filled_topic(bench, size, KEYS), filled_topic(bench, few, KEYS)
 
     def tokenbus(ledger):
         project = Project(bench, subscriber("wait", topic, "concurrency = 500"), bus="Kafka", ledger=ledger)
@@ -38,7 +39,7 @@ def awaiting(bench, size):
         return project.jobs("work", "--drain")
 
     def unordered(name):
-        return run_peer(bench, name, "wait", topic, Stamps(bench.folder(), size, keys=size))
+        return run_peer(bench, name, "wait", short_topic, Stamps(bench.folder(), few, keys=few))
 
     ours = {name: partial(tokenbus, ledger) for name, ledger in LEDGERS.items()}
     peers = (FASTEST, "FastStream, aiokafka")
@@ -81,7 +82,7 @@ def route(bench, size):
     yield routing(bench, size, is_batch=False)
 
 
-@row("route-batch", "The same, in batches", group="bus", size=100_000, unit="events", goals={SQLITE: 2})
+@row("route-batch", "The same, in batches", group="bus", size=50_000, unit="events", goals={SQLITE: 2})
 def route_batch(bench, size):
     yield routing(bench, size, is_batch=True)
 
