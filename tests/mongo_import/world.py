@@ -122,7 +122,7 @@ class Scope:
             config=config,
             profile=config.profiles["things"],
             database=self.world.database,
-            scope=self.id,
+            root=self.id,
             nested=False,
             began=self.began,
             ledger_id="test",
