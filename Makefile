@@ -16,7 +16,7 @@ demo: .venv/.plain
 	$(BIN)/python examples/big_file/demo.py
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow --timeout 1800 $(ARGS)

@@ -10,6 +10,7 @@ from pathlib import Path
 from textwrap import dedent
 
 import psutil
+import pytest
 
 from tests.servers import janitor
 from tokenbus import Project
@@ -38,6 +39,12 @@ def nothing(job):
 
 
 """
+
+
+kafka_when_slow = pytest.mark.parametrize(
+    "site", ["embedded", pytest.param("kafka", marks=pytest.mark.slow)], indirect=True
+)
+"""For a long test in which the bus plays little part."""
 
 
 def until(condition, seconds=60):

@@ -10,7 +10,7 @@ import pytest
 from tests.engine.conftest import Shop
 from tests.engine.test_groups import append
 from tests.servers import PostgreSQL
-from tests.site import until
+from tests.site import kafka_when_slow, until
 from tokenbus import Config, Profile
 from tokenbus.consumers.runner.scheduler import Scheduler
 
@@ -173,6 +173,7 @@ def test_rows_are_written_once_and_in_order_through_three_kills(site, count):
     ],
     ids=["hangs", "blocks the loop", "exits", "raises SystemExit", "hoards", "thread hangs", "thread exits"],
 )
+@kafka_when_slow
 def test_among_twenty_jobs_in_flight_only_the_one_that_misbehaves_fails(site, kind, misdeed, error):
     define, sleep = KINDS[kind]
     handlers = f"""

@@ -7,7 +7,7 @@ import pytest
 
 from tests.engine.test_groups import append
 from tests.servers.base import fresh_name
-from tests.site import until
+from tests.site import kafka_when_slow, until
 
 SPLIT = """
     [profiles.split]
@@ -124,6 +124,7 @@ def test_a_payload_goes_when_its_calls_are_cancelled_before_a_subscriber_sees_th
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("count", [2500, pytest.param(50_000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("command", ["retry", "skip"])
+@kafka_when_slow
 def test_many_dead_letters_are_freed_beside_a_running_job(site, command, count):
     settings = """
         [profiles.job]
