@@ -166,7 +166,7 @@ def queued_fan_outs(bench, size):
     yield {"Tokenbus, 4,000 queued": partial(run, size), "250 queued": partial(run, size // 16)}
 
 
-@row("retry", "`retry --profile` on dead letters, whole command", group="scale", size=50_000, unit="jobs")
+@row("retry", "`retry --profile` on dead letters, whole command", group="scale", size=5000, unit="jobs")
 def retry(bench, size):
     def dead_letters(ledger):
         project = Project(bench, subscriber("fail", "events", 'on_failure = "continue"'), ledger=ledger)
