@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tokenbus.consumers.job import Job
     from tokenbus.consumers.worker.supervisor import Observer
-    from tokenbus.contracts.config import Config, Kafka
+    from tokenbus.contracts.config import Config
     from tokenbus.contracts.errors import DataError, OutageError, TokenbusError, UsageError
+    from tokenbus.contracts.kafka import Kafka
     from tokenbus.contracts.mongo import MongoImport
     from tokenbus.contracts.profile import Profile, Route
     from tokenbus.importing import import_collection
@@ -33,7 +34,8 @@ __all__ = [
 _HOMES = {
     "consumers.job": "Job",
     "consumers.worker.supervisor": "Observer",
-    "contracts.config": "Config Kafka",
+    "contracts.config": "Config",
+    "contracts.kafka": "Kafka",
     "contracts.errors": "DataError OutageError TokenbusError UsageError",
     "contracts.mongo": "MongoImport",
     "contracts.profile": "Profile Route",

@@ -37,7 +37,7 @@ async def check(stores: Stores, runners: Callable[..., Runners], *, offline: boo
         return [f'the connection "{name}": ok']
 
     async def collection(name: str) -> list[str]:
-        from tokenbus.consumers.mongo_import import source
+        from tokenbus.consumers.mongo import source
 
         await source.check(config, config.steps[name])
         return [f'MongoDB for the import "{name}": ok']

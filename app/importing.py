@@ -16,7 +16,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from pydantic import ValidationError
 
-from tokenbus.consumers.mongo_import import default_processes, records
+from tokenbus.consumers.mongo import default_processes, records
 from tokenbus.consumers.worker.supervisor import Observer
 from tokenbus.contracts import variables
 from tokenbus.contracts.config import Config
@@ -54,7 +54,7 @@ def configure(uri: str, collection: str, to: str, vars: Mapping[str, Any], **giv
     if not config.connection("MongoDB").startswith(("mongodb://", "mongodb+srv://")):
         raise UsageError("a MongoDB URI begins with mongodb:// or mongodb+srv://")
     if settings.filter or settings.pipeline:
-        from tokenbus.consumers.mongo_import import query
+        from tokenbus.consumers.mongo import query
 
         try:
             query.parse(settings, partial(variables.lookup, vars))
@@ -107,7 +107,7 @@ def _loads(status: RunStatus) -> StepProgress | None:
 
 def _abandon(project: Project) -> None:
     """Remove what the run has staged in the target."""
-    from tokenbus.consumers.mongo_import import steps  # which takes a while to load
+    from tokenbus.consumers.mongo import steps  # which takes a while to load
 
     target = project.stores.database("target")
     try:
@@ -214,7 +214,7 @@ def _opened(config: Config, vars: Mapping[str, Any]) -> Iterator[tuple[Project, 
 
 
 def preview(config: Config, vars: Mapping[str, Any]) -> dict[str, Any]:
-    from tokenbus.consumers.mongo_import.preview import preview
+    from tokenbus.consumers.mongo.preview import preview
 
     portal = Portal()
     try:

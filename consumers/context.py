@@ -94,6 +94,8 @@ class StepView:
         self.sheets: list[tuple[TextIO, BinaryIO]] = []
         self.routes = True
         """A handler sets it to False when its routes are not to run."""
+        self.results: dict[str, Any] | None = None
+        """A finalizer sets it to the variables for its root's `on_complete`, in place of earlier ones."""
 
     def new_sheet(self) -> TextIO:
         file = scratch(self.config)
@@ -166,6 +168,12 @@ class StepView:
     def skipped(self) -> set[str]:
         """The profiles of which a job under the root fan-out was skipped or cancelled."""
         return self._root_progress.incomplete
+
+    @property
+    def earlier_results(self) -> dict[str, Any]:
+        """The `results` of the finalizer before this one."""
+        found: dict[str, Any] = json.decode(self._root_progress.results or b"{}")
+        return found
 
     @property
     def ledger_id(self) -> str:

@@ -6,19 +6,20 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 from urllib.parse import quote, unquote
 
 from pydantic import Field, PrivateAttr, model_validator
 
 from tokenbus.contracts.errors import UsageError
+from tokenbus.contracts.kafka import Kafka
+from tokenbus.contracts.mongo_steps import import_steps
 from tokenbus.contracts.profile import TOPIC, FinalizedRoute, Name, Profile, Settings, Step
 from tokenbus.contracts.text import printable, shorten, suggestion
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _URL_PASSWORD = re.compile(r"://[^:/@\s]*:(.+)@")
 _OPTION_PASSWORD = re.compile(r"(?i)(?:password|secret|token)=([^&\s]+)")
-_IMPORT_STEPS = "tokenbus.consumers.mongo_import.steps"
 
 
 def expand(value: str, setting: str | None) -> str:
@@ -39,35 +40,6 @@ def expand(value: str, setting: str | None) -> str:
         )
 
     return _VARIABLE.sub(read, value)
-
-
-class Kafka(Settings):
-    """How to reach Kafka, and how to make topics there."""
-
-    partitions: int = Field(default=12, ge=1, le=10_000)
-    """The partitions of a topic that Tokenbus creates."""
-    replication: int | None = Field(default=None, ge=1)
-    """The copies of a topic that Tokenbus creates. Default: 3, or as many as there are brokers."""
-    tls: bool | None = None
-    """Encrypt connections. Default: on when a certificate or a user name is set."""
-    ca_file: str | None = None
-    """The PEM certificates to trust. Default: the system's."""
-    cert_file: str | None = None
-    """A PEM client certificate."""
-    key_file: str | None = None
-    """The key of the client certificate, if `cert_file` does not hold it."""
-    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "PLAIN"
-    """How to log in."""
-    username: str | None = None
-    """The SASL user."""
-    password: str | None = Field(default=None, repr=False)
-    """The SASL password, usually `${NAME}`."""
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if (self.username is None) != (self.password is None):
-            raise ValueError("a login needs both username and password")
-        return self
 
 
 class Config(Settings):
@@ -166,34 +138,10 @@ class Config(Settings):
                 **{**dict(profile), "name": name, "owner": name, "topic": topic, "alert": alert, **changes}
             )
 
-        if not (settings := profile.mongo_import):
+        if profile.mongo_import:
+            yield from import_steps(profile.mongo_import, name, topic, step)
+        else:
             yield step(connections=[profile.transaction] if profile.transaction else [])
-            return
-        ranges = FinalizedRoute.model_construct(
-            name="ranges",
-            target=f"{name}.load",
-            finalizer=f"{name}.finish",
-            parameters="ranges",
-            lanes=settings.lanes or 1,
-            msgtype="persistent" if settings.lanes else "asynchronous",
-        )
-        refusal = f'a replay of the import "{name}" could double or drop rows'
-        common = {
-            "transaction": settings.target,
-            "connections": [settings.target, settings.connection],
-            "is_built_in": True,
-            "replay_refusal": None if settings.mode == "upsert" else refusal,
-        }
-        inner = common | {"is_internal": True, "replay_refusal": refusal}
-        inner |= {"subscribe": [], "single_instance": False, "backup_days": 0}
-        yield step(handler=f"{_IMPORT_STEPS}:plan", routes=[ranges], **common)
-        # A failed load fails its plan, which has the retries and the alert.
-        load = inner | {"routes": [], "retries": 0, "alert": None}
-        yield step(name=ranges.target, topic=f"{topic}._load", handler=f"{_IMPORT_STEPS}:load", **load)
-        finish = inner | {"is_finalizer": True}
-        yield step(
-            name=ranges.finalizer, topic=f"{topic}._finish", handler=f"{_IMPORT_STEPS}:finish", **finish
-        )
 
     def step(self, name: str) -> Step:
         if name not in self.steps:
@@ -234,6 +182,9 @@ class Config(Settings):
             secrets.update(_OPTION_PASSWORD.findall(url))
             secrets.update(expand(each, None) for each in _OPTION_PASSWORD.findall(value or ""))
         secrets.add(expand(self.kafka.password or "", None))
+        for profile in self.profiles.values():
+            if profile.mongo_import:
+                secrets.update(expand(each, None) for each in profile.mongo_import.secrets)
         forms = {
             form for secret in secrets if secret for form in (secret, unquote(secret), quote(secret, safe=""))
         }

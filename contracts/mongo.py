@@ -82,6 +82,11 @@ class MongoImport(BaseModel):
         return self
 
     @property
+    def secrets(self) -> list[str]:
+        """The settings that no output may show, as they are written."""
+        return []
+
+    @property
     def declared(self) -> dict[str, DeclaredColumn]:
         """`columns`, each in its long form."""
         return {

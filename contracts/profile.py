@@ -23,6 +23,8 @@ from tokenbus.contracts.variables import PLACEHOLDER, called
 
 NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$"
 TOPIC = r"^[A-Za-z0-9_-][A-Za-z0-9._-]{0,248}$"
+START = r"^(earliest|latest|group:[^\x00-\x1f]{1,255})$"
+Start = Annotated[str, StringConstraints(pattern=START)]
 Name = Annotated[str, StringConstraints(pattern=NAME)]
 Topic = Annotated[str, StringConstraints(pattern=TOPIC)]
 Function = Annotated[str, StringConstraints(pattern=r"^[\w.-]+:[\w.]+$")]
@@ -122,8 +124,8 @@ class Profile(Settings):
     """What follows the handler, in this order."""
     subscribe: list[Topic] = []
     """Topics to read besides the profile's own, named as Kafka has them."""
-    start: Literal["earliest", "latest"] = "earliest"
-    """Where a new subscription begins."""
+    start: Start = "earliest"
+    """Where a new subscription begins: "earliest", "latest", or "group:NAME" for a Kafka group's offsets."""
     batch: int | None = Field(default=None, ge=1, le=100_000)
     """The handler gets a list of up to this many jobs."""
     concurrency: int = Field(default=1, ge=1, le=10_000)

@@ -6,10 +6,11 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from tokenbus.contracts import limits
-from tokenbus.contracts.config import Config, Kafka
+from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import UsageError
+from tokenbus.contracts.kafka import Kafka
 from tokenbus.contracts.mongo import DeclaredColumn, MongoImport
-from tokenbus.contracts.profile import NAME, TOPIC, Profile, Route
+from tokenbus.contracts.profile import NAME, START, TOPIC, Profile, Route
 from tokenbus.contracts.text import suggestion
 
 _TABLES: dict[type[BaseModel], str] = {
@@ -20,6 +21,7 @@ _TABLES: dict[type[BaseModel], str] = {
     MongoImport: "under [profiles.NAME.mongo_import]",
 }
 _PATTERNS = {
+    START: 'write "earliest", "latest" or "group:NAME"',
     NAME: 'a name takes up to 100 letters, digits, "_" and "-", and starts with a letter or digit',
     TOPIC: 'a topic takes up to 249 letters, digits, ".", "_" and "-"',
 }

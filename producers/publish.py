@@ -206,7 +206,7 @@ class Publisher:
             ledger.release_files([holder])
             raise
         topic, steps = fanout.target.topic, self._config.steps.values()
-        ledger.publish(fanout, holder, [s for s in steps if topic in s.subscribe and s.start == "earliest"])
+        ledger.publish(fanout, holder, [s for s in steps if topic in s.subscribe and s.start != "latest"])
 
     def _filled(self, fanout: FanOut, what: Publication, setting: str | None, holder: str) -> FanOut:
         encoding = setting or "utf-8"

@@ -89,9 +89,9 @@ def missing(names, page, pattern=r"`[^`\n]*(?<![\w-]){}(?![\w-])"):
 
 def test_each_command_and_option_is_documented():
     assert missing(COMMAND.commands, "commands.md", r"\n## .*`{}\b") == []
-    commands = [COMMAND, *COMMAND.commands.values()]
-    options = {name for each in commands for option in each.params for name in option.opts if name[0] == "-"}
-    assert missing(options, "commands.md") == []
+    for name, command in {"": COMMAND, **COMMAND.commands}.items():
+        options = {flag for option in command.params for flag in option.opts if flag[0] == "-"}
+        assert missing(options, "mongo-import.md" if name == "import" else "commands.md") == []
 
 
 def test_each_setting_is_documented():

@@ -65,11 +65,10 @@ def import_command(
     Example: tokenbus import mongodb://localhost/shop orders --to sqlite:///shop.db
     """
     flags = locals()
-    from tokenbus.consumers import mongo_import
     from tokenbus.consumers.worker import launch
 
     variables, columns = pairs(var), _columns(column or [])
-    processes = mongo_import.default_processes(to) if processes is None else processes
+    processes = mongo.default_processes(to) if processes is None else processes
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start threads that nothing here uses
     with starting_up():
         from tokenbus import importing
@@ -78,7 +77,7 @@ def import_command(
 
         with suppress(UsageError):  # which comes again, in its turn
             sql.connect(to)  # loads the driver once for all processes, and connects to nothing
-    with launch.head_start(0 if dry_run else processes, mongo_import.STEPS):
+    with launch.head_start(0 if dry_run else processes, mongo.STEPS):
         settings = {name: flags[name] for name in MongoImport.model_fields if flags.get(name) is not None}
         config = importing.configure(uri, to=to, vars=variables, columns=columns, **settings)
         if dry_run:

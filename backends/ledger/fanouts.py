@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from msgspec import json, msgpack
+from msgspec import msgpack
 from msgspec.structs import replace
 from sqlalchemy import ColumnElement, FromClause, func, or_, select, update
 
@@ -11,7 +11,6 @@ from tokenbus.backends.ledger import files, subscribers
 from tokenbus.backends.ledger.tables import FANOUTS, FINALIZERS, OUTBOX, SLICES
 from tokenbus.backends.ledger.transaction import P, Tx, among
 from tokenbus.contracts.fanout import Answer, FanOut
-from tokenbus.contracts.import_summaries import add_summary
 from tokenbus.contracts.messages import shared_key
 from tokenbus.contracts.states import FanOutState, Halt, SliceState
 
@@ -111,15 +110,9 @@ def halts(tx: Tx, ids: Iterable[str]) -> dict[str, Halt]:
     return {row.id: Halt(row.halt) for row in rows if row.halt}
 
 
-def add_results(tx: Tx, root: str, results: bytes) -> None:
-    """Keep the variables that a finalizer has set, for its root fan-out's `on_complete`."""
-    before = tx.value(
-        lambda: select(FANOUTS.c.results).where(FANOUTS.c.id == P.id).with_for_update(), id=root
-    )
-    tx.update(
-        FANOUTS.c.id,
-        {root: {"results": json.encode(add_summary(json.decode(before or b"{}"), json.decode(results)))}},
-    )
+def store_results(tx: Tx, root: str, results: bytes) -> None:
+    """Keep the variables that a finalizer has left for the next one, and for the root's `on_complete`."""
+    tx.update(FANOUTS.c.id, {root: {"results": results}})
 
 
 def count_items(tx: Tx, fanout_id: str, count: int) -> None:

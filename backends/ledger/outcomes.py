@@ -127,7 +127,7 @@ class Application:
             if (verdict.error or verdict.waits_for) and not is_cancelled:
                 return verdict
             if plan.results and (source := fanouts.get(self._tx, message.fanout)) and source.finalizes:
-                fanouts.add_results(self._tx, source.finalizes, plan.results)
+                fanouts.store_results(self._tx, source.finalizes, plan.results)
         if any(plan.void for _, plan in planned):  # rolled back, for a job that is cancelled by now
             overtaken = {message.offset for message, _ in planned if self._is_cancelled(held, message)}
             self.cancelled.setdefault(held, set()).update(overtaken)

@@ -181,9 +181,8 @@ class Execution:
             plan = Preparation(context.stores, step, view.origin, received, job.vars, sheets).plan()
         for leg in plan.legs:
             leg.error = leg.error and context.stores.config.safe_text(leg.error, limits.ERROR_CHARACTERS)
-        if view.finalizes:
-            own = {name: value for name, value in job.vars.items() if not name.startswith(variables.PREFIX)}
-            plan.results = variables.pack(variables.handed_on(own))
+        if view.results is not None:
+            plan.results = variables.pack(view.results)
         return plan
 
     async def _commit(

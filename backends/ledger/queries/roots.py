@@ -15,18 +15,20 @@ class RootProgress(NamedTuple):
     is_cancelled: bool
     incomplete: set[str]
     """The profiles of which a job under it was skipped or cancelled."""
+    results: bytes | None
+    """What its earlier finalizers have left, as JSON."""
 
 
 def root_progress(tx: Tx, root: str) -> RootProgress:
     row = tx.one(
-        lambda: select(*FANOUTS.c["profile", "skipped", "halt", "incomplete"]).where(FANOUTS.c.id == P.id),
+        lambda: select(*FANOUTS.c["profile", "skipped", "halt", "incomplete", "results"]).where(
+            FANOUTS.c.id == P.id
+        ),
         id=root,
     )
-    return (
-        RootProgress(row.halt == Halt.CANCELLED, progress.incomplete_of(row))
-        if row
-        else RootProgress(False, set())
-    )
+    if not row:
+        return RootProgress(False, set(), None)
+    return RootProgress(row.halt == Halt.CANCELLED, progress.incomplete_of(row), row.results)
 
 
 def is_open(tx: Tx, root: str, groups: list[str], would_start: Callable[[str, str], bool]) -> bool:

@@ -153,7 +153,7 @@ def lag(tx: Tx, step: Step | None, group: str, topics: list[str], bounds: TopicB
     count = int(queued or 0)
     for topic in step.topics if step else topics:
         read = subscriptions.positions(tx, group, topic)
-        if read or topic == group or not step or step.start == "earliest":
+        if read or topic == group or not step or step.start != "latest":
             for number, (start, end) in bounds.get(topic, {}).items():
                 count += max(0, end - max(start, read.get(number, 0)))
     return count

@@ -7,13 +7,15 @@ changes either, copy them here as they are.
 import re
 
 from alembic import op
-from msgspec import msgpack
+from msgspec import json, msgpack
 from sqlalchemy import Connection, Row, text
 
 from tokenbus.backends.ledger import tables
 from tokenbus.backends.packing import pack, unpack
 from tokenbus.backends.processes import Identity
 from tokenbus.contracts.errors import TokenbusError
+from tokenbus.contracts.fanout import Plan
+from tokenbus.contracts.import_summaries import add_summary
 from tokenbus.contracts.messages import Message
 from tokenbus.contracts.outcomes import Done
 
@@ -132,11 +134,12 @@ def _slice(connection: Connection, old: Row[tuple[object, ...]]) -> dict[str, ob
     if old.pos > old.low:
         finished = msgpack.encode([Done(old.id, old.low, old.pos - 1)])
         connection.execute(tables.OUTCOMES.insert().values(epoch=old.epoch, body=finished))
-    same = "id topic replay run low high size due since epoch job job_run job_key span waits_for fails plan"
+    same = "id topic replay run low high size due since epoch job job_run job_key span waits_for fails"
     return {name: getattr(old, name) for name in same.split()} | {
         "group_name": old.grp,
         "partition": old.part,
         "queue": _queue(old),
+        "plan": old.plan and _plan(connection, old),
         "sharing": _SHARING[old.sharing],
         "state": "held" if old.state == "failed" else old.state,
         "has_cancelled": old.state == "running" and old.stop > 0,
@@ -151,6 +154,18 @@ def _store_attempts(connection: Connection, old: Row[tuple[object, ...]]) -> Non
     for message in [each for each in messages if each.offset >= old.pos][: old.span]:
         message.attempts = old.attempt
     connection.execute(tables.BODIES.update().where(this).values(body=pack(messages)))
+
+
+def _plan(connection: Connection, old: Row[tuple[object, ...]]) -> bytes:
+    """Convert a waiting job's plan. A finalizer's results now include those of the finalizers before it."""
+    plan = msgpack.decode(old.plan, type=Plan)
+    if plan.results:
+        body = connection.execute(tables.BODIES.select().where(tables.BODIES.c.id == old.id)).one().body
+        call = next(m for m in msgpack.decode(unpack(body), type=list[Message]) if m.offset >= old.pos)
+        query = "SELECT results FROM fanouts WHERE id = (SELECT parent FROM fanouts WHERE id = :id)"
+        earlier = connection.scalar(text(query), {"id": call.fanout}) or b"{}"
+        plan.results = json.encode(add_summary(json.decode(earlier), json.decode(plan.results)))
+    return msgpack.encode(plan)
 
 
 def _queue(old: Row[tuple[object, ...]]) -> bytes:

@@ -1,0 +1,203 @@
+"""Which field goes into which column, under what name and with what type."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, field, replace
+
+from tokenbus.consumers.mongo.room import Room
+from tokenbus.consumers.mongo.targets.base import Table, Target
+from tokenbus.consumers.mongo.values import NATURAL, Limits, family, type_for
+from tokenbus.contracts.errors import DataError
+from tokenbus.contracts.mongo import ColumnType
+
+EXTRA = "_extra"
+KEY_TYPE = "_id_type"
+
+# The kinds that a column of a declared type may hold, whatever its values were before.
+KINDS_OF: dict[ColumnType, frozenset[str]] = {
+    "integer": frozenset({"long"}),
+    "float": frozenset({"wide double"}),
+    "decimal": frozenset({"decimal"}),
+    "boolean": frozenset({"boolean"}),
+    "timestamp": frozenset({"date"}),
+    "uuid": frozenset({"uuid"}),
+    "binary": frozenset({"binary"}),
+    "json": frozenset({"json"}),
+}
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    label: str  # the name that it would have in a database without limits
+    type: ColumnType = "text"
+    kinds: frozenset[str] = frozenset()  # of the values that it has been given
+    limits: Limits | None = None  # set if the user made it
+    was: ColumnType | None = None  # the former type, while a change that takes several commits is under way
+
+    def holding(self, kinds: Set[str], key: bool = False) -> "Column":
+        """This column, widened as far as these kinds need."""
+        kinds = self.kinds | kinds
+        if self.limits or kinds == self.kinds:
+            return replace(self, kinds=kinds)
+        floor = {"text": {"string"}, "float": {"double"}, "decimal": {"decimal"}}.get(self.type, set())
+        type_ = type_for(kinds | floor if self.kinds else kinds)
+        # A key must be comparable, and PostgreSQL's json is not.
+        return replace(self, kinds=kinds, type="text" if key and type_ == "json" else type_)
+
+    @property
+    def families(self) -> set[str]:
+        return set(map(family, self.kinds))
+
+
+@dataclass(frozen=True)
+class Declared:
+    path: tuple[str, ...]
+    type: ColumnType | None  # None for the `_id` that an upsert adds
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one import turns documents into rows."""
+
+    columns: tuple[Column, ...]
+    declared: dict[str, Declared] = field(default_factory=dict)  # by label; empty if every field is read
+    key_family: str | None = None  # of every key in a staging table
+    filled: bool = False  # a sampled document has so many fields that a row must have room for all its values
+    full: frozenset[str] = frozenset()  # the labels of the columns that the row has no room to widen
+
+    def path(self, column: Column) -> tuple[str, ...]:
+        return self.declared[column.label].path if self.declared else (column.label,)
+
+    @property
+    def key(self) -> Column | None:
+        return next((column for column in self.columns if self.path(column) == ("_id",)), None)
+
+
+class Schema:
+    """The columns of a table: those that it has, and those that an import is about to add or widen."""
+
+    def __init__(self, target: Target, table: Table, known: Iterable[Column]) -> None:
+        self._target, self._table = target, table
+        found = target.describe(table)
+        self.exists = found is not None
+        self.existing = dict(found.columns) if found else {}
+        self.columns: dict[str, Column] = {}  # by label
+        for column in known:
+            if limits := self.existing.get(column.name):
+                made = [target.types[type_].lower() for type_ in (column.type, column.was or column.type)]
+                if not column.limits and limits.sql in made:
+                    self.columns[column.label] = column
+                else:
+                    self.columns[column.label] = replace(column, type=limits.type, limits=limits, was=None)
+        self.before = dict(self.columns)
+        self._generated = found.generated if found else frozenset()
+        self._taken = {target.fold(name) for name in (*self.existing, *self._generated)}
+        self._taken |= {target.fold(name) for name in (EXTRA, KEY_TYPE, *target.reserved)}
+        bound = {EXTRA, KEY_TYPE} | {column.name for column in self.columns.values()}
+        self._free = {name: limits for name, limits in self.existing.items() if name not in bound}
+        types = {name: limits.type for name, limits in self.existing.items() if name not in (EXTRA, KEY_TYPE)}
+        self._room = Room(target.row_limit(), types, found.more_bytes if found else 0)
+        self._filled = False
+        self.full: set[str] = set()
+        """The labels of the columns that the row has no room to widen."""
+
+    def expect_filled_rows(self) -> None:
+        """From here on, add and widen columns only as far as a row without NULLs has room."""
+        self._filled, self._room.limit = True, self._target.row_limit(filled=True)
+
+    @property
+    def has_free_columns(self) -> bool:
+        return bool(self._free)
+
+    def adopt(self, labels: Iterable[str]) -> None:
+        """Give each field the user's column of its name, or else one that differs only by case."""
+        labels = list(labels) if self._free else []
+        for fold in (str, str.lower):
+            free = {fold(name): name for name in self._free}
+            for label in labels:
+                if label not in self.columns and (name := free.pop(fold(label), None)) is not None:
+                    limits = self._free.pop(name)
+                    self.columns[label] = Column(name, label, limits.type, limits=limits)
+
+    def add(self, expected: Mapping[str, ColumnType], needed: bool = False) -> None:
+        """Give each field a column, if the row has room for the type that it is expected to get."""
+        self.adopt(expected)
+        for label, type_ in expected.items():
+            if label not in self.columns and self._room.take(name := self._name(label), type_, needed):
+                self._taken.add(self._target.fold(name))
+                self.columns[label] = Column(name, label)
+
+    def _name(self, label: str) -> str:
+        name, attempt = label, 0
+        while not name or self._target.shorten(name) != name or self._target.fold(name) in self._taken:
+            suffix = "_" + hashlib.sha256(f"{label}{' ' * attempt}".encode()).hexdigest()[:6]
+            name, attempt = self._target.shorten(label, spare=len(suffix)) + suffix, attempt + 1
+        return name
+
+    def hold(
+        self, kinds: Mapping[str, Set[str]], declared: Mapping[str, Declared], needed: bool = False
+    ) -> None:
+        """Widen the columns for the kinds that were met; unless `needed`, as far as there is room."""
+        for label, column in self.columns.items():
+            if declared and label not in declared:
+                continue
+            met, rule = kinds.get(label, frozenset()), declared.get(label, Declared((label,), None))
+            if not met and not rule.type:
+                continue
+            wider = self._widened(column, met, rule)
+            if self._takes_room(wider, needed or bool(rule.type) or rule.path == ("_id",)):
+                self.columns[label] = wider
+                continue
+            self.full.add(label)
+            for kind in sorted(met, key=lambda kind: (NATURAL[kind] != column.type, kind)):
+                wider = self._widened(self.columns[label], {kind}, rule)
+                if self._takes_room(wider):
+                    self.columns[label] = wider
+
+    def _takes_room(self, column: Column, needed: bool = False) -> bool:
+        """Count the column with its new type, or give False if the row has no room for that."""
+        old = self.before.get(column.label)
+        return (old is not None and old.type == column.type) or self._room.take(
+            column.name, column.type, needed
+        )
+
+    def _widened(self, column: Column, met: Set[str], rule: Declared) -> Column:
+        if rule.type == "text" and not column.limits:
+            return replace(column, type="text", kinds=column.kinds | met)
+        met = KINDS_OF[rule.type] if rule.type and rule.type != "text" else met
+        is_key = rule.path == ("_id",)
+        wider = column.holding(met, is_key)
+        if wider.type == column.type or column.label not in self.before:
+            return wider
+        unrecorded = self._unrecorded(self.before[column.label], wider.type)
+        return replace(column, kinds=column.kinds | unrecorded).holding(met, is_key)
+
+    def _unrecorded(self, column: Column, new: ColumnType) -> set[str]:
+        """Kinds that others may have written, which a change of type must not harm."""
+        target, name = self._target, self._target.quote(column.name)
+        if not column.kinds and column.type == "text":
+            return {"string"} if target.has_rows(self._table, f"{name} IS NOT NULL") else set()
+        large = f"{name} NOT BETWEEN {-(2**53)} AND {2**53}"
+        return (
+            {"long"}
+            if (column.type, new) == ("integer", "float") and target.has_rows(self._table, large)
+            else set()
+        )
+
+    def layout(self, declared: dict[str, Declared], key_family: str | None = None) -> Layout:
+        columns = [column for label, column in self.columns.items() if not declared or label in declared]
+        return Layout(tuple(columns), declared, key_family, self._filled, frozenset(self.full))
+
+    def helper(self, name: str) -> Column:
+        """The column `_extra` or `_id_type`."""
+        limits = self.existing.get(name)
+        if limits is None:
+            return Column(name, name, "json" if name == EXTRA else "text")
+        short = limits.length is not None and (name == EXTRA or limits.length < len("binary 255"))
+        if short or limits.type not in ("json", "text"):
+            raise DataError(
+                f'the import needs the column "{name}" for text of any length, '
+                f"but it is {limits.sql}; rename it"
+            )
+        return Column(name, name, limits.type, limits=limits)

@@ -1,0 +1,1 @@
+"""From raw BSON to the values of columns."""

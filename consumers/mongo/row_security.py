@@ -1,0 +1,21 @@
+"""Refuses an import that row-level security would let change only some of the table's rows."""
+
+from tokenbus.consumers.mongo.targets.base import Command, Table, Target
+from tokenbus.contracts.errors import DataError
+from tokenbus.contracts.mongo import Mode
+
+NEEDS: dict[Mode, tuple[Command, ...]] = {
+    "replace": ("SELECT", "DELETE"),
+    "upsert": ("SELECT", "UPDATE"),
+    "append": (),  # a row that a policy forbids is an error of the database's own
+}
+
+
+def require_all_rows(target: Target, table: Table, commands: tuple[Command, ...]) -> None:
+    """The database leaves out the rows that a policy hides, and reports no error."""
+    if restricted := target.restricted(table, commands):
+        raise DataError(
+            f'row-level security may hide rows of "{table.name}" from this user\'s '
+            f"{' and '.join(restricted)}, so the import could leave old rows behind; give the user "
+            "BYPASSRLS, or a policy for ALL with USING (true) and no restrictive one"
+        )

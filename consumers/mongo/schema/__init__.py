@@ -1,0 +1,1 @@
+"""Which columns and tables the documents become."""

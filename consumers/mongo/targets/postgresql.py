@@ -1,0 +1,338 @@
+"""PostgreSQL as the target of an import. Rows arrive by binary COPY."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from decimal import Decimal
+from typing import Any, ClassVar
+
+import numpy as np
+from psycopg import postgres
+from psycopg.adapt import PyFormat
+from sqlalchemy.exc import NotSupportedError
+
+from tokenbus.consumers.mongo.columns import Column
+from tokenbus.consumers.mongo.spans import EVERY, Array, Spans, is_rising, starts, window
+from tokenbus.consumers.mongo.targets.base import Command, Found, Reference, Rows, Table, Target
+from tokenbus.consumers.mongo.values import (
+    FIRST_MS,
+    LAST_MS,
+    Limits,
+    Vector,
+    microseconds,
+    short_decimals,
+    to_list,
+)
+from tokenbus.contracts.errors import DataError, UsageError
+from tokenbus.contracts.mongo import ColumnType
+
+_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
+_YEAR_2000_MS = 946_684_800_000
+_dump_decimal = postgres.adapters.get_dumper(Decimal, PyFormat.BINARY)(Decimal).dump
+_OID = (
+    "(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace "
+    "WHERE nspname = :s AND relname = :t)"
+)
+_POLICY_COMMANDS = {"SELECT": "r", "UPDATE": "w", "DELETE": "d"}
+
+
+def _dumped(numbers: list[Decimal]) -> Spans:
+    dumped: list[Any] = list(map(_dump_decimal, numbers))
+    return Spans.of(dumped)
+
+
+def _numerics(bits: Spans) -> Spans:
+    """Decimal128s as numerics: the count of base-10000 digits, the first one's place, sign, scale, digits."""
+    short, negative, digits, exponent = short_decimals(bits)
+    aligned = digits * 10 ** (exponent % 4)
+    head = [np.full(len(bits), 5), 4 + exponent // 4, negative * 0x4000, np.maximum(-exponent, 0)]
+    words = np.stack([*head, *(aligned // 10_000**place % 10_000 for place in range(4, -1, -1))], axis=1)
+    quick = Spans.even(words.astype(">i2").tobytes(), 18)
+    if not len(rest := np.flatnonzero(~short)):
+        return quick
+    slow = _dumped(to_list("decimal", bits[rest]))
+    quick.start[rest], quick.size[rest] = slow.start + len(quick.data), slow.size
+    return Spans(np.concatenate([quick.data, slow.data]), quick.start, quick.size)
+
+
+def _wire(type_: ColumnType, vector: Vector) -> Array | Spans:
+    if isinstance(vector, list):
+        return _dumped(vector)
+    if isinstance(vector, Spans):
+        return _numerics(vector) if type_ == "decimal" else vector
+    return microseconds(vector) - _YEAR_2000_MS * 1000 if type_ == "timestamp" else vector
+
+
+def copy_data(rows: Rows) -> Array:
+    """The rows in COPY's binary format: a count, then each value behind its length."""
+    columns = [
+        [
+            (EVERY if len(where) == rows.size and is_rising(where) else where, _wire(type_, vector))
+            for where, vector in pieces
+        ]
+        for type_, pieces in zip(rows.types, rows.columns, strict=True)
+    ]
+    sizes = np.full(rows.size, 2 + 4 * len(columns))
+    for where, data in (piece for pieces in columns for piece in pieces):
+        sizes[where] += data.size if isinstance(data, Spans) else data.itemsize
+    # All ones are both the length of a NULL and the end mark.
+    out = np.full(len(_HEADER) + int(sizes.sum()) + 2, 0xFF, np.uint8)
+    out[: len(_HEADER)] = np.frombuffer(_HEADER, np.uint8)
+    at = starts(sizes) + len(_HEADER)
+    window(out, ">i2")[at] = len(columns)
+    at += 2
+    lengths = window(out, ">i4")
+    for pieces in columns:
+        for where, data in pieces:
+            here = at[where]
+            size = data.size if isinstance(data, Spans) else data.itemsize
+            lengths[here] = size
+            if isinstance(data, Spans):
+                data.copy_to(out, here + 4)
+            else:
+                window(out, f">{data.dtype.kind}{size}")[here + 4] = data
+            at[where] = here + size
+        at += 4
+    return out
+
+
+def limits(sql: str, base: str, choices: list[str] | None) -> Limits:
+    """`base` is the type under a domain, and `choices` are an enum's."""
+    if base.endswith("[]"):  # staged as text, in PostgreSQL's spelling of an array
+        return Limits(sql, "text", choices=(), element=limits(sql, base.removesuffix("[]"), choices))
+    numbers = [int(number) for number in re.findall(r"-?\d+", base)]
+    name = re.sub(r"\(.*\)", "", base)
+    if bits := {"smallint": 15, "integer": 31}.get(name):
+        return Limits(sql, "integer", low=-(2**bits), high=2**bits - 1)
+    if name == "numeric":
+        return Limits(sql, "decimal", digits=(numbers[0] - numbers[1], numbers[1]) if numbers else None)
+    if name in ("timestamp with time zone", "timestamp without time zone", "date"):
+        tick = 86_400_000 if name == "date" else 10 ** max(3 - numbers[0], 0) if numbers else 1
+        digits = 3 if name == "date" else max(numbers[0], 3) if numbers else 6
+        return Limits(sql, "timestamp", tick=tick, low=FIRST_MS, high=LAST_MS, second_digits=digits)
+    if name in ("character varying", "character"):
+        return Limits(sql, "text", length=numbers[0] if numbers else None, padded=name == "character")
+    if name == "jsonb":
+        return Limits(sql, "json", pattern=r"(?<!\\)(\\\\)*\\u0000")
+    if name == "real":
+        return Limits(sql, "float", single=True)
+    for type_, spelled in PostgreSQL.types.items():
+        if name == spelled:
+            return Limits(sql, type_)
+    if choices or name in ("citext", "xml"):
+        return Limits(sql, "text", choices=tuple(choices) if choices else None)
+    # Any other type would parse the text into a value of its own.
+    return Limits(sql, "text", choices=())
+
+
+class PostgreSQL(Target):
+    # json, unlike jsonb, keeps the order of keys, NUL, and the difference between 1e20 and an integer.
+    types: ClassVar[dict[ColumnType, str]] = {
+        "text": "text",
+        "integer": "bigint",
+        "float": "double precision",
+        "decimal": "numeric",
+        "boolean": "boolean",
+        "timestamp": "timestamp with time zone",
+        "uuid": "uuid",
+        "binary": "bytea",
+        "json": "json",
+    }
+    reserved = ("tableoid", "xmin", "cmin", "xmax", "cmax", "ctid")
+    max_filled_columns = 320
+    max_cells = 4_000_000
+    holds_nul = False
+    holds_nan = True
+    while_staged = "WITH (autovacuum_enabled = false)"  # or publishing would wait a second for its lock
+
+    @staticmethod
+    def fold(name: str) -> str:
+        return name
+
+    @staticmethod
+    def shorten(name: str, spare: int = 0) -> str:
+        return name.encode()[: 63 - spare].decode(errors="ignore")
+
+    @contextmanager
+    def locked(self, key: str) -> Iterator[None]:
+        number = int.from_bytes(hashlib.sha256(key.encode()).digest()[:7])
+        with self.db.begin():
+            self.run(
+                "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL TimeZone = 'UTC'; "
+                "SET LOCAL extra_float_digits = 1; SET LOCAL synchronous_commit = on; "
+                f"SELECT pg_advisory_xact_lock({number})"
+            )
+            yield
+
+    def locate(self, schema: str | None, name: str) -> Table:
+        visible, current, encoding = self.ask(
+            "SELECT (SELECT nspname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE "
+            "relname = :t AND pg_table_is_visible(c.oid) AND nspname <> 'pg_catalog'), current_schema(), "
+            "current_setting('client_encoding')",
+            t=name,
+        )[0]
+        if encoding != "UTF8":
+            raise UsageError(f"the target speaks {encoding}; add ?client_encoding=utf8 to its URL")
+        return Table(schema or visible or current or "public", name)
+
+    def ensure_schema(self, schema: str) -> None:
+        if not self.ask("SELECT 1 FROM pg_namespace WHERE nspname = :s", s=schema):
+            self.run(f"SELECT pg_advisory_xact_lock(0, 0); CREATE SCHEMA IF NOT EXISTS {self.quote(schema)}")
+
+    def describe(self, table: Table) -> Found | None:
+        heir = "SELECT CAST(CAST(min(inhrelid) AS regclass) AS text) FROM pg_inherits WHERE inhparent = oid"
+        sql = f"SELECT relkind, ({heir}) FROM pg_class WHERE oid = {_OID}"
+        kinds = self.ask(sql, s=table.schema, t=table.name)
+        if not kinds:
+            return None
+        if kinds[0][0] not in "rp":
+            what = "a view" if kinds[0][0] in "vm" else "not a table"
+            raise UsageError(f'the target "{table.name}" is {what}; import into a table')
+        if kinds[0][0] == "r" and kinds[0][1]:
+            raise UsageError(
+                f'{kinds[0][1]} inherits from "{table.name}" and would change too; set another table'
+            )
+        found = self.ask(
+            "SELECT attname, attgenerated <> '' OR attidentity = 'a', format_type(atttypid, atttypmod), "
+            "CASE typtype WHEN 'd' THEN format_type(typbasetype, typtypmod) END, "
+            "(SELECT array_agg(CAST(enumlabel AS text)) FROM pg_enum WHERE enumtypid IN (atttypid, typelem)) "
+            "FROM pg_attribute JOIN pg_type ON pg_type.oid = atttypid "
+            f"WHERE attrelid = {_OID} AND attnum > 0 AND NOT attisdropped ORDER BY attnum",
+            s=table.schema,
+            t=table.name,
+        )
+        return Found(
+            {name: limits(sql, base or sql, choices) for name, made, sql, base, choices in found if not made},
+            frozenset(name for name, made, *_ in found if made),
+        )
+
+    def restricted(self, table: Table, commands: Iterable[Command]) -> list[Command]:
+        here = {"s": table.schema, "t": table.name}
+        if not self.ask(f"SELECT row_security_active({_OID})", **here)[0][0]:
+            return []
+        policies = self.ask(
+            "SELECT polcmd, polpermissive, pg_get_expr(polqual, polrelid) = 'true' FROM pg_policy "
+            f"WHERE polrelid = {_OID} AND polqual IS NOT NULL AND EXISTS (SELECT FROM unnest(polroles) r "
+            "WHERE CASE WHEN r = 0 THEN true ELSE pg_has_role(r, 'USAGE') END)",
+            **here,
+        )
+
+        def reaches_all_rows(command: Command) -> bool:
+            mine = [rest for applies_to, *rest in policies if applies_to in ("*", _POLICY_COMMANDS[command])]
+            permitted = any(always for permissive, always in mine if permissive)
+            return permitted and all(always for permissive, always in mine if not permissive)
+
+        return [command for command in commands if not reaches_all_rows(command)]
+
+    def allow_changes(self, table: Table) -> None:
+        if self.ask(
+            f"SELECT 1 FROM pg_class WHERE oid = {_OID} AND relkind = 'r' AND relreplident = 'd' "
+            "AND pg_has_role(relowner, 'USAGE') "
+            "AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = oid AND indisprimary) "
+            "AND EXISTS (SELECT FROM pg_publication_tables JOIN pg_publication USING (pubname) "
+            "WHERE schemaname = :s AND tablename = :t AND (pubupdate OR pubdelete))",
+            s=table.schema,
+            t=table.name,
+        ):
+            self.run(f"ALTER TABLE {self.sql(table)} REPLICA IDENTITY FULL")
+
+    def _copy_back(self, table: Table, copy: Table, by_name: bool = False) -> str:
+        """An identity column gets its old values back too."""
+        columns = self.ask(
+            f"SELECT attname, attidentity FROM pg_attribute WHERE attrelid = {_OID} AND attnum > 0 "
+            "AND NOT attisdropped AND attgenerated = '' ORDER BY attnum",
+            s=table.schema,
+            t=table.name,
+        )
+        if all(identity != "a" for _, identity in columns):
+            return super()._copy_back(table, copy, by_name)
+        names = ", ".join(self.quote(name) for name, _ in columns)
+        insert = f"INSERT INTO {self.sql(table)} ({names}) OVERRIDING SYSTEM VALUE"
+        return f"{insert} SELECT {names} FROM {self.sql(copy)}"
+
+    def tables(self, schema: str, prefix: str) -> list[str]:
+        sql = "SELECT tablename FROM pg_tables WHERE schemaname = :s AND starts_with(tablename, :p)"
+        return [name for (name,) in self.ask(sql, s=schema, p=prefix)]
+
+    def references(self, table: Table) -> list[Reference]:
+        names = (
+            "(SELECT array_agg(CAST(attname AS text) ORDER BY i) FROM unnest({}) WITH ORDINALITY AS k(n, i) "
+            "JOIN pg_attribute ON attrelid = {} AND attnum = n)"
+        )
+        found = self.ask(
+            f"SELECT nspname, relname, {names.format('conkey', 'conrelid')}, "
+            f"{names.format('confkey', 'confrelid')} FROM pg_constraint "
+            "JOIN pg_class r ON r.oid = conrelid JOIN pg_namespace s ON s.oid = relnamespace "
+            f"WHERE contype = 'f' AND confrelid = {_OID}",
+            s=table.schema,
+            t=table.name,
+        )
+        return [Reference(Table(schema, name), columns, parents) for schema, name, columns, parents in found]
+
+    def insert(self, table: Table, rows: Rows) -> None:
+        driver: Any = self.db.connection.driver_connection
+        with (
+            driver.cursor() as cursor,
+            cursor.copy(f"COPY {self.sql(table)} FROM STDIN (FORMAT binary)") as copy,
+        ):
+            copy.write(copy_data(rows).data)
+
+    def rename(self, table: Table, name: str) -> None:
+        # With neither a key nor a replica identity, a table in a publication refuses updates and deletions.
+        self.run(f"ALTER TABLE {self.sql(table)} RESET (autovacuum_enabled), REPLICA IDENTITY FULL")
+        super().rename(table, name)
+
+    def sha256(self, text: str) -> str:
+        return f"encode(sha256(convert_to({text}, 'UTF8')), 'hex')"
+
+    def cast(self, value: str, old: ColumnType, new: ColumnType) -> str:
+        if old == new:
+            return value
+        if old == "float":  # a direct cast to numeric keeps 15 digits; adding 0 drops the sign of -0
+            exact = f"({value} + 0)::text::numeric"
+            plain = f"CASE WHEN abs({value}) >= 1e15 AND abs({value}) < 1e16 THEN {exact}::text"
+            return exact if new == "decimal" else f"{plain} ELSE ({value} + 0)::text END"
+        if old == "timestamp":
+            text = f"""to_char({value} AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"')"""
+            return f"replace({text}, '000Z', 'Z')"
+        return f"encode({value}, 'hex')" if old == "binary" else f"{value}::{self.types[new]}"
+
+    def assign(self, value: str, column: Column) -> str:
+        return f"CAST({value} AS {column.limits.sql})" if column.limits else value
+
+    def freeze(self, table: Table) -> None:
+        self.run(f"LOCK TABLE {self.sql(table)} IN EXCLUSIVE MODE")
+
+    def widen(self, table: Table, column: Column, note: Callable[[ColumnType | None], None]) -> None:
+        name = self.quote(column.name)
+        using = self.cast(name, column.was or column.type, column.type)
+        try:
+            self.run(
+                f"ALTER TABLE {self.sql(table)} ALTER {name} TYPE {self.types[column.type]} USING {using}"
+            )
+        except NotSupportedError as error:
+            detail = getattr(error.orig, "diag").message_detail or error.orig  # noqa: B009
+            raise DataError(
+                f'the column "{column.name}" must widen from {column.was} to {column.type}, but '
+                f"{str(detail).removeprefix('rule _RETURN on ')}; drop that, retry, and create it again"
+            ) from None
+
+    def index(self, table: Table, column: Column, name: str) -> None:
+        if not self.ask(
+            "SELECT 1 FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0] "
+            f"WHERE indrelid = {_OID} AND attname = :c",
+            s=table.schema,
+            t=table.name,
+            c=column.name,
+        ):
+            # A hash index takes keys of any length.
+            self.run(f"CREATE INDEX ON {self.sql(table)} USING hash ({self.quote(column.name)})")
+
+    def same(self, table: Table, column: Column) -> str:
+        name = self.quote(column.name)
+        if column.type == "json":
+            return f"t.{name}::jsonb = s.{name}::jsonb"
+        equal = f"t.{name} = {self.assign(f's.{name}', column)}"
+        loose = column.limits and column.type == "text"  # citext, or a collation that ignores case
+        return f'{equal} AND t.{name}::text = s.{name} COLLATE "C"' if loose else equal

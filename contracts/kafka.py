@@ -1,0 +1,36 @@
+"""The project file's `[kafka]` table."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from tokenbus.contracts.profile import Settings
+
+
+class Kafka(Settings):
+    """How to reach Kafka, and how to make topics there."""
+
+    partitions: int = Field(default=12, ge=1, le=10_000)
+    """The partitions of a topic that Tokenbus creates."""
+    replication: int | None = Field(default=None, ge=1)
+    """The copies of a topic that Tokenbus creates. Default: 3, or as many as there are brokers."""
+    tls: bool | None = None
+    """Encrypt connections. Default: on when a certificate or a user name is set."""
+    ca_file: str | None = None
+    """The PEM certificates to trust. Default: the system's."""
+    cert_file: str | None = None
+    """A PEM client certificate."""
+    key_file: str | None = None
+    """The key of the client certificate, if `cert_file` does not hold it."""
+    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "PLAIN"
+    """How to log in."""
+    username: str | None = None
+    """The SASL user."""
+    password: str | None = Field(default=None, repr=False)
+    """The SASL password, usually `${NAME}`."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.username is None) != (self.password is None):
+            raise ValueError("a login needs both username and password")
+        return self
