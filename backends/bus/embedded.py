@@ -14,7 +14,16 @@ from typing import TypeVar
 import msgspec
 
 from tokenbus.backends import sqlite_file
-from tokenbus.backends.bus.interface import Bounds, Bus, Fetched, OutOfRangeError, Reader, TopicInfo
+from tokenbus.backends.bus.interface import (
+    Bounds,
+    Bus,
+    Commit,
+    Fetched,
+    OutOfRangeError,
+    Reader,
+    RefusedError,
+    TopicInfo,
+)
 from tokenbus.backends.packing import pack, unpack
 from tokenbus.contracts.errors import OutageError, TokenbusError
 from tokenbus.contracts.messages import Headers, Outgoing
@@ -33,6 +42,7 @@ _SCHEMA = (
 _BATCHES = "SELECT low, stamp, body FROM batches WHERE topic = ? AND part = ? AND high > ? ORDER BY high"
 _POLL_RECORDS, _POLL_BYTES = 10_000, 4 * 1024 * 1024
 _WATCH_SECONDS = 0.02
+_NO_GROUPS = 'start = "group:NAME" needs Kafka; on the embedded bus, set start = "earliest" or "latest"'
 
 _decode = msgspec.msgpack.Decoder(list[Outgoing]).decode
 
@@ -150,6 +160,12 @@ class EmbeddedBus(Bus):
         finally:
             if db:
                 db.close()
+
+    async def commits(self, group: str, topic: str) -> dict[int, Commit]:
+        raise RefusedError(_NO_GROUPS)
+
+    async def has_members(self, group: str) -> bool:
+        raise RefusedError(_NO_GROUPS)
 
     async def reader(self, topic: str, positions: Mapping[int, int], group: str | None = None) -> Reader:
         if group and not self._watcher:

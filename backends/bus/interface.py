@@ -26,6 +26,13 @@ class Bounds(NamedTuple):
     end: int
 
 
+class Commit(NamedTuple):
+    """Where a consumer group stands in one partition."""
+
+    offset: int
+    is_from_tokenbus: bool
+
+
 class Fetched(NamedTuple):
     records: Sequence[Record]
     position: int
@@ -101,6 +108,14 @@ class Bus(ABC):
     async def commit_refusal(self, group: str, topic: str) -> RefusedError | None:
         """Why the bus would refuse the group's commits, found without a change."""
         return None
+
+    @abstractmethod
+    async def commits(self, group: str, topic: str) -> dict[int, Commit]:
+        """What a group has committed, for each partition that has an offset."""
+
+    @abstractmethod
+    async def has_members(self, group: str) -> bool:
+        """Whether a client has joined the group, which Tokenbus never does."""
 
     @abstractmethod
     async def reader(self, topic: str, positions: Mapping[int, int], group: str | None = None) -> Reader: ...

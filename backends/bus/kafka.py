@@ -5,16 +5,24 @@ import math
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from aiokafka import AIOKafkaClient, AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
-from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
+from aiokafka.admin import AIOKafkaAdminClient, RecordsToDelete
 
 from tokenbus.backends.bus import kafka_refusals
-from tokenbus.backends.bus.interface import Access, Bounds, Bus, Reader, RefusedError, Sent, TopicInfo
-from tokenbus.backends.bus.kafka_client import DEADLINE, bootstrap_failure, client_options, reaching
-from tokenbus.backends.bus.kafka_commits import GroupCommitter, commit_offsets
+from tokenbus.backends.bus.interface import Access, Bounds, Bus, Commit, Reader, RefusedError, Sent, TopicInfo
+from tokenbus.backends.bus.kafka_client import (
+    DEADLINE,
+    bootstrap_failure,
+    client_options,
+    reaching,
+    token_provider,
+)
+from tokenbus.backends.bus.kafka_creation import TopicCreation, topic_settings
 from tokenbus.backends.bus.kafka_fetching import Fetcher
+from tokenbus.backends.bus.kafka_groups import Group
 from tokenbus.backends.bus.kafka_internals import network_of, repair, stop
 from tokenbus.backends.bus.kafka_metadata import MetadataLookup, topics_in
 from tokenbus.backends.bus.kafka_protocol import TopicRequest
@@ -25,7 +33,8 @@ from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import OutageError, TokenbusError
 from tokenbus.contracts.messages import Outgoing
 
-_UNKNOWN_TOPIC, _TOPIC_EXISTS = 3, 36
+_UNKNOWN_TOPIC = 3
+_TRIAL_LOGIN_SECONDS = 3
 _OPERATION_BITS: dict[Access, int] = {"Read": 3, "Write": 4, "Delete": 6}
 _OPERATIONS_UNKNOWN = -(2**31)
 _READING = {"enable_auto_commit": False, "auto_offset_reset": "none", "isolation_level": "read_committed"}
@@ -37,6 +46,7 @@ class KafkaBus(Bus):
     def __init__(self, config: Config) -> None:
         self._settings = config.kafka
         self._options = options = client_options(config)
+        self._token_provider = token_provider(options)
         self.what = f"Kafka at {','.join(options['bootstrap_servers'])}"
         self._makers: dict[str, Callable[[], Any]] = {
             "metadata": lambda: AIOKafkaClient(**options),
@@ -85,7 +95,15 @@ class KafkaBus(Bus):
         except OutageError:
             if client is not None and self._clients.get(name) is client:
                 await stop(self._clients.pop(name))
+            if client is not None and self._token_provider:
+                await self._try_login()
             raise
+
+    async def _try_login(self) -> None:
+        """Raise why a new login fails, if it does. A running client hides that it lacks a good token."""
+        async with reaching(self.what, _TRIAL_LOGIN_SECONDS):
+            if cause := await bootstrap_failure(self._options):
+                raise cause
 
     async def _start(self, name: str) -> tuple[Any, Throttle]:
         client = self._makers[name]()
@@ -93,6 +111,9 @@ class KafkaBus(Bus):
         throttle = Throttle(network_of(client))
         try:
             await (client.bootstrap() if isinstance(client, AIOKafkaClient) else client.start())
+            if self._token_provider and not network_of(client).cluster.brokers():
+                # That is all the sign of a refused token that aiokafka gives.
+                raise errors.KafkaConnectionError("it lists no brokers")
         except BaseException as error:
             await stop(client)
             if isinstance(error, errors.KafkaConnectionError):
@@ -138,24 +159,16 @@ class KafkaBus(Bus):
 
     async def _create(self, topic: str, partitions: int | None, *, validate_only: bool) -> bool:
         copies = self._settings.replication or min(3, self._brokers)
-        settings = {
-            "retention.ms": "-1",  # unfinished work never expires; workers trim what is finished
-            "retention.bytes": "-1",
-            "cleanup.policy": "delete",
-            "min.insync.replicas": "2" if copies >= 3 else "1",
-            "unclean.leader.election.enable": "false",
-        }
+        wanted = topic_settings(partitions or self._settings.partitions, copies)
         async with self._using("admin", self._failover) as (admin, _):
-            wanted = NewTopic(topic, partitions or self._settings.partitions, copies, topic_configs=settings)
-            await network_of(admin).force_metadata_update()  # the controller that it knows may have died
-            answer = await admin.create_topics([wanted], validate_only=validate_only)
-            _, code, message = answer.topic_errors[0]
-            if code not in (0, _TOPIC_EXISTS):
-                refusal = kafka_refusals.of_topic(code, "Create", topic, message)
-                raise refusal or errors.for_code(code)(message)
+            network = network_of(admin)
+            await network.force_metadata_update()  # the controller that it knows may have died
+            controller = network.cluster.controller
+            send = partial(network.send, controller.nodeId if controller else network.get_random_node())
+            is_new = await TopicCreation(send, topic, wanted).run(validate_only=validate_only)
             while not validate_only and not await self.describe(topic):  # brokers learn of it a moment later
                 await asyncio.sleep(0.01)
-        return bool(code == 0)
+        return is_new
 
     async def send(self, topic: str, records: Mapping[int, Iterable[Outgoing]]) -> None:
         sent = await self.send_some(topic, records, math.inf)
@@ -194,15 +207,21 @@ class KafkaBus(Bus):
                 found["Create"] = error
         return found
 
+    def _group(self, name: str) -> Group:
+        return Group(self.what, lambda: self._using("metadata"), name)
+
     async def commit_refusal(self, group: str, topic: str) -> RefusedError | None:
-        # A broker looks at the group's ACLs first, and then stores nothing for a partition that no topic has.
-        async with self._using("metadata") as (client, _):
-            codes = await commit_offsets(client, client.get_random_node(), group, topic, {2**31 - 1: 0})
-        return kafka_refusals.of_group(codes[0], group)
+        return await self._group(group).commit_refusal(topic)
+
+    async def commits(self, group: str, topic: str) -> dict[int, Commit]:
+        return await self._group(group).commits(topic)
+
+    async def has_members(self, group: str) -> bool:
+        return await self._group(group).has_members()
 
     async def reader(self, topic: str, positions: Mapping[int, int], group: str | None = None) -> Reader:
-        committer = GroupCommitter(self.what, lambda: self._using("metadata"), group) if group else None
-        return KafkaReader(self.what, self._fetcher, await self._fetcher.add(topic, positions), committer)
+        buffer = await self._fetcher.add(topic, positions)
+        return KafkaReader(self.what, self._fetcher, buffer, self._group(group) if group else None)
 
     async def _places(self, topic: str) -> list[TopicPartition]:
         info = await self.describe(topic)
@@ -234,3 +253,5 @@ class KafkaBus(Bus):
         await self._lookup.close()
         clients, self._clients = self._clients, {}
         await asyncio.gather(*map(stop, clients.values()))
+        if self._token_provider:
+            self._token_provider.close()

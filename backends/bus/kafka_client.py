@@ -7,11 +7,17 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
-from aiokafka.conn import collect_hosts, create_conn
-from aiokafka.errors import KafkaConnectionError, KafkaError
+from aiokafka.conn import collect_hosts
+from aiokafka.errors import (
+    KafkaConnectionError,
+    KafkaError,
+    SaslAuthenticationFailed,
+    UnsupportedSaslMechanismError,
+)
 from aiokafka.protocol.metadata import MetadataRequest
 
-from tokenbus.backends.bus.kafka_internals import minding_resets
+from tokenbus.backends.bus.kafka_internals import Connection, minding_resets
+from tokenbus.backends.bus.kafka_tokens import TokenProvider
 from tokenbus.contracts.config import Config, expand
 from tokenbus.contracts.errors import OutageError, UsageError
 
@@ -36,7 +42,8 @@ def client_options(config: Config) -> dict[str, Any]:
         "client_id": "tokenbus",
         "request_timeout_ms": 8000,
     }
-    tls = bool(kafka.ca_file or kafka.cert_file or kafka.username) if kafka.tls is None else kafka.tls
+    has_login = bool(kafka.username or kafka.token_provider)
+    tls = bool(kafka.ca_file or kafka.cert_file or has_login) if kafka.tls is None else kafka.tls
     if tls:
         ca, cert, key = (
             str(config.root / expand(name, "[kafka]")) if name else None
@@ -53,15 +60,35 @@ def client_options(config: Config) -> dict[str, Any]:
         options["sasl_mechanism"] = kafka.sasl_mechanism
         options["sasl_plain_username"] = expand(kafka.username, "kafka.username")
         options["sasl_plain_password"] = expand(kafka.password, "kafka.password")
+    if kafka.token_provider:
+        options["sasl_mechanism"] = kafka.sasl_mechanism
+        options["sasl_oauth_token_provider"] = TokenProvider(kafka.token_provider, config.root)
     protocol = "SSL" if tls else "PLAINTEXT"
-    options["security_protocol"] = f"SASL_{protocol}" if kafka.username else protocol
+    options["security_protocol"] = f"SASL_{protocol}" if has_login else protocol
     return options
+
+
+def token_provider(options: Mapping[str, Any]) -> TokenProvider | None:
+    return options.get("sasl_oauth_token_provider")
 
 
 async def connect(address: Address, options: Mapping[str, Any]) -> Any:
     """Open one connection to a broker, and log in."""
     settings = {name: value for name, value in options.items() if name != "bootstrap_servers"}
-    connection = await minding_resets(create_conn)(*address, max_idle_ms=_IDLE_MS, **settings)
+    connection = Connection(*address, max_idle_ms=_IDLE_MS, **settings)
+    try:
+        await minding_resets(connection.connect)()
+    except SaslAuthenticationFailed as error:
+        if provider := token_provider(options):
+            said = provider.redact(str(error.args[0]))
+            raise ConnectionError(f"it refused the token from {provider.reference} ({said})") from None
+        raise
+    except UnsupportedSaslMechanismError:
+        mechanism = options["sasl_mechanism"]
+        raise ConnectionError(
+            f"it refused the login, since it does not offer {mechanism} on this port; "
+            "check sasl_mechanism under [kafka]"
+        ) from None
     connection.send = minding_resets(connection.send)
     return connection
 

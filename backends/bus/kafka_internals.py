@@ -10,12 +10,15 @@ from contextlib import suppress
 from typing import Any
 
 from aiokafka import AIOKafkaClient
-from aiokafka.errors import KafkaConnectionError, KafkaError
+from aiokafka.conn import AIOKafkaConnection, OAuthAuthenticator
+from aiokafka.errors import KafkaConnectionError, KafkaError, SaslAuthenticationFailed
 from aiokafka.producer.message_accumulator import MessageBatch
 from aiokafka.protocol.metadata import MetadataRequest
+from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.record.default_records import _DefaultRecordBatchPy
 
-from tokenbus.backends.bus.kafka_refusals import code_of, is_refusal
+from tokenbus.backends.bus.kafka_refusals import InvalidRecordError, code_of, is_refusal
+from tokenbus.contracts.errors import OutageError
 from tokenbus.contracts.messages import Record
 
 
@@ -29,27 +32,86 @@ def repair(client: Any) -> None:
     _forbid_creation(network)
     for name in ("bootstrap", "ready", "send"):
         setattr(network, name, minding_resets(getattr(network, name)))
+    if network._security_protocol.startswith("SASL"):
+        _log_in_again(network)
     if accumulator := getattr(client, "_message_accumulator", None):
-        _reuse_refused_sequences(accumulator)
+        _mind_refusals(accumulator, _watch_for_invalid_records(network))
 
 
-def _reuse_refused_sequences(accumulator: Any) -> None:
-    """Give the sequence numbers of a refused batch to the next, or the broker would refuse that for a gap."""
+def _log_in_again(network: Any) -> None:
+    """Outlive the end of a session: the broker then closes the connection, and ignores the request on it."""
+    ready, send = network.ready, network.send
+
+    async def is_ready(*args: Any, **options: Any) -> Any:
+        try:
+            return await ready(*args, **options)
+        except OutageError:  # of the token provider; it would end aiokafka's background tasks
+            return False
+
+    async def send_again(node: int, request: Any, **options: Any) -> Any:
+        try:
+            return await send(node, request, **options)
+        except KafkaConnectionError:
+            if isinstance(request, ProduceRequest):  # the producer repeats that itself, and counts the tries
+                raise
+            return await send(node, request, **options)
+
+    network.ready, network.send = is_ready, send_again
+
+
+class Connection(AIOKafkaConnection):  # type: ignore[misc]
+    """A connection that notices a refused token, which aiokafka's own takes for a login."""
+
+    def authenticator_oauth(self) -> Any:
+        return _TokenLogin(sasl_oauth_token_provider=self._sasl_oauth_token_provider)
+
+
+class _TokenLogin(OAuthAuthenticator):  # type: ignore[misc]
+    async def step(self, payload: bytes | None) -> Any:
+        # By RFC 7628 a refusal is JSON with a status. Any other answer passes, as it does in aiokafka.
+        if payload and b'"status"' in payload:
+            raise SaslAuthenticationFailed(payload.decode(errors="replace"))
+        return await super().step(payload)
+
+
+def _watch_for_invalid_records(network: Any) -> set[tuple[str, int]]:
+    """Keep the set of partitions whose last answer to a producer was INVALID_RECORD."""
+    send, places = network.send, set[tuple[str, int]]()
+
+    async def send_and_watch(node: int, request: Any, **options: Any) -> Any:
+        response = await send(node, request, **options)
+        if isinstance(request, ProduceRequest):
+            for topic, partitions in response.topics:
+                places.update((topic, each[0]) for each in partitions if each[1] == InvalidRecordError.errno)
+        return response
+
+    network.send = send_and_watch
+    return places
+
+
+def _mind_refusals(accumulator: Any, invalid: set[tuple[str, int]]) -> None:
+    """Make each batch that leaves a `_Refusable`."""
     pop_batch = accumulator._pop_batch
 
     def pop(place: Any) -> Any:
         batch = pop_batch(place)
         batch.__class__ = _Refusable
-        batch.sequences = accumulator._txn_manager
+        batch.sequences, batch.invalid = accumulator._txn_manager, invalid
+        invalid.discard(place)
         return batch
 
     accumulator._pop_batch = pop
 
 
 class _Refusable(MessageBatch):  # type: ignore[misc]
+    """A batch that names its refusal, and leaves its sequence numbers to the next: a gap would be refused."""
+
     sequences: Any
+    invalid: set[tuple[str, int]]
 
     def failure(self, exception: BaseException) -> None:
+        if self.tp in self.invalid:
+            exception = InvalidRecordError()
         if is_refusal(code_of(exception)) and not self.future.done():
             if self.retry_count == 1:
                 self.sequences.increment_sequence_number(self.tp, -self.record_count)

@@ -1,4 +1,4 @@
-"""The requests that aiokafka lacks: metadata with topic ids, and fetches within a session."""
+"""The requests that aiokafka lacks: topic ids, fetch sessions, groups' states and a new topic's settings."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -25,6 +25,9 @@ FETCH_BYTES = 2 * 1024 * 1024
 """The most that one fetch brings, unless its first batch is larger."""
 NO_SESSION = -1
 """As a fetch's session epoch."""
+BROKER_DEFAULT = -1
+"""As a new topic's partitions or copies."""
+_CREATION_TIMEOUT_MS = 8000
 _CONSUMER, _READ_COMMITTED, _UNKNOWN = -1, 1, -1
 
 
@@ -94,6 +97,76 @@ class TopicRequest(Request[_TopicsStruct]):  # type: ignore[misc]
     def build(self, request_struct_class: type[_TopicsStruct]) -> _TopicsStruct:
         topics = [(bytes(16), topic) for topic in self._topics]
         return request_struct_class(topics, False, self._with_operations)
+
+
+class _GroupsResponse(Response):  # type: ignore[misc]
+    API_KEY, API_VERSION = 16, 4
+    SCHEMA = _flexible(
+        ("throttle_time_ms", Int32),
+        ("error_code", Int16),
+        ("groups", CompactArray(_flexible(("name", _TEXT), ("protocol", _TEXT), ("state", _TEXT)))),
+    )
+
+
+class _GroupsStruct(RequestStruct):  # type: ignore[misc]
+    API_KEY, API_VERSION, RESPONSE_TYPE = 16, 4, _GroupsResponse
+    SCHEMA = _flexible(("states", CompactArray(_TEXT)))
+
+
+class GroupsRequest(Request[_GroupsStruct]):  # type: ignore[misc]
+    """ListGroups version 4, with the state of each of a broker's groups that the login may describe."""
+
+    API_KEY = 16
+
+    def build(self, request_struct_class: type[_GroupsStruct]) -> _GroupsStruct:
+        return request_struct_class([])
+
+
+_NEW_TOPIC = _flexible(
+    ("name", _TEXT),
+    ("partitions", Int32),
+    ("copies", Int16),
+    ("assignments", CompactArray(_flexible(("partition", Int32), ("brokers", _NODES)))),
+    ("configs", CompactArray(_flexible(("name", _TEXT), ("value", _TEXT)))),
+)
+_CONFIG = _flexible(
+    ("name", _TEXT), ("value", _TEXT), ("read_only", Boolean), ("source", Int8), ("sensitive", Boolean)
+)
+_CREATED_TOPIC = _flexible(
+    ("name", _TEXT),
+    ("error", Int16),
+    ("message", _TEXT),
+    ("partitions", Int32),
+    ("copies", Int16),
+    ("configs", CompactArray(_CONFIG)),
+)
+
+
+class _CreationResponse(Response):  # type: ignore[misc]
+    API_KEY, API_VERSION = 19, 5
+    SCHEMA = _flexible(("throttle_time_ms", Int32), ("topics", CompactArray(_CREATED_TOPIC)))
+
+
+class _CreationStruct(RequestStruct):  # type: ignore[misc]
+    API_KEY, API_VERSION, RESPONSE_TYPE = 19, 5, _CreationResponse
+    SCHEMA = _flexible(
+        ("topics", CompactArray(_NEW_TOPIC)), ("timeout_ms", Int32), ("validate_only", Boolean)
+    )
+
+
+class CreationRequest(Request[_CreationStruct]):  # type: ignore[misc]
+    """CreateTopics version 5, whose answer has every setting that the topic gets, or would get."""
+
+    API_KEY = 19
+
+    def __init__(
+        self, topic: str, partitions: int, copies: int, configs: Mapping[str, str], *, validate_only: bool
+    ) -> None:
+        self._topic = topic, partitions, copies, (), list(configs.items())
+        self._validate_only = validate_only
+
+    def build(self, request_struct_class: type[_CreationStruct]) -> _CreationStruct:
+        return request_struct_class([self._topic], _CREATION_TIMEOUT_MS, self._validate_only)
 
 
 _FETCHED_PARTITIONS = Array(

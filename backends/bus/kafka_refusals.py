@@ -1,17 +1,17 @@
 """Which of Kafka's error codes are refusals, which no waiting ends, and what each asks of the user."""
 
+from typing import Literal
+
 from aiokafka import errors
 
 from tokenbus.backends.bus.interface import Access, RefusedError
 
 
 class InvalidRecordError(errors.BrokerResponseError):  # type: ignore[misc]
-    """aiokafka lacks this code, and would report it as an unknown error."""
+    """aiokafka lacks this code, and reports it as an unknown error."""
 
     errno, message = 87, "INVALID_RECORD"
 
-
-errors.kafka_errors.setdefault(InvalidRecordError.errno, InvalidRecordError)
 
 _INVALID_TOPIC, _INVALID_TIMESTAMP = 17, 32
 _TOPIC_DENIED, _GROUP_DENIED, _CLUSTER_DENIED = 29, 30, 31
@@ -38,10 +38,10 @@ def is_refusal(code: int | None) -> bool:
 
 
 def denied(access: Access, topic: str) -> RefusedError:
-    return _about_topic(access, topic, f"the login lacks the ACL {access} on it")
+    return about_topic(access, topic, f"the login lacks the ACL {access} on it")
 
 
-def _about_topic(access: Access, topic: str, cause: str) -> RefusedError:
+def about_topic(access: Access, topic: str, cause: str) -> RefusedError:
     return RefusedError(f'Kafka refuses to {_VERBS[access]} the topic "{topic}": {cause}')
 
 
@@ -50,15 +50,17 @@ def of_topic(code: int | None, access: Access, topic: str, message: str | None =
     if code in (_TOPIC_DENIED, _CLUSTER_DENIED):
         return denied(access, topic)
     if code in _ABOUT_TOPICS:
-        return _about_topic(access, topic, message or errors.for_code(code).message)
+        return about_topic(access, topic, message or errors.for_code(code).message)
     return None
 
 
-def of_group(code: int | None, group: str) -> RefusedError | None:
+def of_group(code: int | None, access: Literal["Describe", "Read"], group: str) -> RefusedError | None:
+    """The refusal to show a group's offsets, which takes Describe, or to store them, which takes Read."""
     if code != _GROUP_DENIED:
         return None
+    verb = "store" if access == "Read" else "show"
     return RefusedError(
-        f'Kafka refuses to store the offsets of the group "{group}": the login lacks the ACL Read on it'
+        f'Kafka refuses to {verb} the offsets of the group "{group}": the login lacks the ACL {access} on it'
     )
 
 

@@ -142,31 +142,40 @@ def unfinished_from(tx: Tx, group: str, topic: str) -> dict[int, int]:
 
 
 def place_cursors(
-    tx: Tx, step: Step, topic: str, topic_identity: str, bounds: Mapping[int, Bounds], seen: Mapping[int, int]
+    tx: Tx,
+    step: Step,
+    topic: str,
+    topic_identity: str,
+    bounds: Mapping[int, Bounds],
+    seen: Mapping[int, int],
+    inherited: Mapping[int, int] | None = None,
 ) -> dict[int, int]:
     """Decide where to read on. Records that are gone unread become a failed job, which holds their partition.
 
     `seen` are the positions from before the bounds were asked for: another reader may have passed them since.
+    `inherited` are the offsets of a group that is taken over, which count only for a new subscription.
     """
     group, queues, rows = step.topic, Queues(tx), []
     known, before = identity(tx, group, topic), positions(tx, group, topic)
     is_anew = known not in (None, topic_identity)
     if is_anew:
         _forget_cursors(tx, group, topic)
+    reached = {**inherited, **before} if inherited and known is None else before
+    begins_at_end = step.start == "latest" and known is None and topic != group and not inherited
     for number in sorted(bounds.keys() | before.keys()):
         start, end = bounds.get(number, (0, 0))
         where = f'partition {number} of the topic "{topic}"'
         position, loss = _resume(
-            where, before.get(number), seen.get(number), Bounds(start, end), is_anew=is_anew
+            where, reached.get(number), seen.get(number), Bounds(start, end), is_anew=is_anew
         )
-        if number not in before and step.start == "latest" and known is None and topic != group:
+        if number not in before and begins_at_end:
             position = end
         if number in bounds and (is_anew or position != before.get(number)):
             is_passed_over = loss or (number not in before and position > 0)
             row = {"group_name": group, "topic": topic, "partition": number, "next_offset": position}
             rows.append(row | {"passed_over": tx.now if is_passed_over else None})
         if loss:
-            offset = 0 if is_anew else before[number]
+            offset = 0 if is_anew else reached[number]
             report = Message(offset, int(tx.now * 1000), None, None, kind=Kind.LOSS, problem=loss)
             queues.enqueue(Partition(group, topic, number), step, [report])
     queues.flush()

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tokenbus.backends.bus import Fetched, OutOfRangeError, Reader, RefusedError, TopicInfo
+from tokenbus.backends.bus.takeover import inherited_offsets, named_group
 from tokenbus.backends.ledger import Partition, Read
 from tokenbus.backends.stores import Stores
 from tokenbus.consumers.worker.outages import Outages
 from tokenbus.contracts import messages
-from tokenbus.contracts.errors import OutageError
+from tokenbus.contracts.errors import OutageError, TokenbusError
 from tokenbus.contracts.profile import Step
 
 log = logging.getLogger("tokenbus")
@@ -21,6 +22,28 @@ _REFUSED_READ_SECONDS, _REFUSED_COMMIT_SECONDS = 3, 30
 _COMMIT_SECONDS = 1
 _RECOMMIT_SECONDS = 3600  # Kafka forgets the offsets of a group that it does not hear from
 _PLENTY = 2000
+
+
+async def check_takeovers(stores: Stores) -> list[str]:
+    """Tell which groups new subscriptions would take over, or raise why they cannot. It changes nothing."""
+    found, errors = [], []
+    for step in stores.config.steps.values():
+        where, group = f'profile "{step.owner}"', named_group(step)
+        if group and step.topics == [step.topic]:
+            errors.append(
+                f'{where}: start = "{step.start}" is for the topics in subscribe, and there are none'
+            )
+        for topic in step.subscribe:
+            if await stores.ledger.topic_identity.aio(step.topic, topic):
+                continue
+            try:
+                if await inherited_offsets(stores.bus, step, topic):
+                    found.append(f'{where} takes over the group "{group or step.topic}" on "{topic}": ok')
+            except RefusedError as refusal:
+                errors.append(f"{where}: {refusal}")
+    if errors:
+        raise TokenbusError("\n".join(errors))
+    return found
 
 
 class Intake:
@@ -78,14 +101,18 @@ class Intake:
         info = await stores.bus.describe(topic)
         if not info and known and topic != group:  # whoever deleted it may be making it anew
             raise OutageError(f'the topic "{topic}"', "it has been deleted")
+        inherited = {} if known else await inherited_offsets(stores.bus, self._step, topic)
         info = info or await stores.ensure(topic)
         seen = await stores.ledger.positions.aio(group, topic)
         bounds = await stores.bus.bounds(topic)
         if await stores.bus.describe(topic) != info:
             raise OutageError(f'the topic "{topic}"', "it is being changed")
         self._positions = await stores.ledger.place_cursors.aio(
-            self._step, topic, info.identity, bounds, seen
+            self._step, topic, info.identity, bounds, seen, inherited
         )
+        if inherited:
+            source = named_group(self._step) or group
+            log.info('profile "%s" takes over the group "%s" on "%s"', self._step.name, source, topic)
         self._committed = {}
         self._reader = await stores.bus.reader(topic, self._positions, group)
         self.placed.set()

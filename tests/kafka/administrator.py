@@ -13,7 +13,7 @@ from tests.site import until
 
 _ANY, _ALLOW, _DENY, _PREFIXED = 1, 3, 2, 4
 _RESOURCES = {"topic": 2, "group": 3}
-_OPERATIONS = {"Read": 3, "Write": 4, "Create": 5, "Delete": 6, "Describe": 8}
+_OPERATIONS = {"Read": 3, "Write": 4, "Create": 5, "Delete": 6, "Describe": 8, "DescribeConfigs": 10}
 _TEXT = String("utf-8")
 _ENTITY = ("entity", Array(("type", _TEXT), ("name", _TEXT)))
 

@@ -1,7 +1,7 @@
 """Somebody else's Kafka client, which knows nothing of Tokenbus."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic, RecordsToDelete
@@ -35,6 +35,37 @@ class Stranger:
                 return [await consumer.getone() for _ in range(count)]
 
         return asyncio.run(read())
+
+    @contextmanager
+    def member(self, group, topic, *, read):
+        """A consumer that has read and committed so many records, and stays in its group during the block."""
+
+        async def join():
+            options = {"auto_offset_reset": "earliest", "enable_auto_commit": False, "fetch_max_wait_ms": 10}
+            consumer = AIOKafkaConsumer(topic, group_id=group, **self.options, **options)
+            await consumer.start()
+            records = [await consumer.getone() for _ in range(read)]
+            await consumer.commit({TopicPartition(topic, r.partition): r.offset + 1 for r in records})
+            return consumer
+
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+            consumer = runner.run(join())
+            try:
+                yield
+            finally:
+                runner.run(consumer.stop())
+
+    def commit(self, group, topic, offsets):
+        """Set a group's offsets by partition, without joining it."""
+
+        async def commit():
+            places = {TopicPartition(topic, partition): offset for partition, offset in offsets.items()}
+            options = {"enable_auto_commit": False, "fetch_max_wait_ms": 10}
+            async with AIOKafkaConsumer(group_id=group, **self.options, **options) as consumer:
+                consumer.assign(list(places))
+                await consumer.commit(places)
+
+        asyncio.run(commit())
 
     def admin(self, method, *arguments):
         async def call():

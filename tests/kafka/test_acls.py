@@ -4,6 +4,7 @@ import pytest
 
 from tests.site import until
 from tokenbus import TokenbusError
+from tokenbus.consumers.worker.intake import check_takeovers
 
 PROFILES = """
     [profiles.forward]
@@ -111,3 +112,29 @@ def test_a_login_that_may_write_nowhere_is_told_so(guarded, administrator):
     administrator.deny("topic", guarded.prefix, "Write")
     with pytest.raises(TokenbusError, match="lacks the ACL Write"):
         guarded.open(PROFILES, NOTING).publish("audit", "without")
+
+
+def test_only_a_group_that_start_names_needs_an_acl(guarded, administrator):
+    topic, group = guarded.prefix + "in", guarded.prefix + "old"
+    administrator.create(topic)
+    administrator.commit(group, topic, {0: 0})
+    project = guarded.open(PROFILES, NOTING)
+    assert project.call(check_takeovers(project.stores)) == []
+
+    project = guarded.open(PROFILES.replace("subscribe", f'start = "group:{group}"\nsubscribe'), NOTING)
+    with pytest.raises(TokenbusError, match=f'"{group}": the login lacks the ACL Describe'):
+        project.call(check_takeovers(project.stores))
+    administrator.allow("group", group, "Describe")
+    assert "takes over" in project.call(check_takeovers(project.stores))[0]
+
+
+def test_a_refused_setting_is_left_out_only_if_its_default_may_be_seen(guarded, guarded_kafka, administrator):
+    if not guarded_kafka.has_plugins:
+        pytest.skip("the policy is a plugin of the broker")
+    project, topic = guarded.open(PROFILES, NOTING), "managed-" + guarded.prefix + "events"
+    bus = project.stores.bus
+    administrator.allow("topic", topic, "Create", "Describe")
+    with pytest.raises(TokenbusError, match=r"cleanup\.policy = delete .* without the ACL DescribeConfigs"):
+        project.call(bus.create(topic))
+    administrator.allow("topic", topic, "DescribeConfigs")
+    assert project.call(bus.create(topic))

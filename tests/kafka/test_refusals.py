@@ -4,10 +4,12 @@ import asyncio
 import json
 
 import pytest
+from aiokafka import errors
 
 from tests.servers.base import fresh_name
 from tests.site import Site, until
 from tokenbus import TokenbusError
+from tokenbus.backends.bus.kafka_refusals import InvalidRecordError
 
 FORWARD = """
     [profiles.forward]
@@ -220,3 +222,7 @@ def test_a_topic_that_cannot_be_created_ends_no_worker(on_kafka, stranger):
     until(lambda: len(on_kafka.notes()) == 2 and project.status().ok)
     assert stranger.values(on_kafka.prefix + "o.t") == [b"held"]
     assert worker.poll() is None and worker.log.read_text().count("refuses to create") == 2
+
+
+def test_aiokafkas_table_of_errors_is_left_as_it_is():
+    assert errors.for_code(InvalidRecordError.errno) is errors.UnknownError

@@ -1,4 +1,6 @@
 import base64
+import hashlib
+import os
 import shutil
 import signal
 import socket
@@ -14,6 +16,7 @@ from tests.servers.programs import cached, find, run
 
 VERSION = "4.4.0"
 IMAGE = f"apache/kafka:{VERSION}"
+OAUTH = "listener.name.sasl_ssl.oauthbearer"
 SHORT_LIVED = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]  # a third of the CPU time at start
 
 
@@ -27,22 +30,41 @@ def class_path():
     return cached(f"kafka-{VERSION}", download) / "libs/*"
 
 
-def java(*options):
-    return [find("java", "Java 17 or later"), *options, "-cp", class_path()]
+def java(*options, plugins=()):
+    return [
+        find("java", "Java 17 or later"),
+        *options,
+        "-cp",
+        os.pathsep.join(map(str, [class_path(), *plugins])),
+    ]
+
+
+def compiled_plugins():
+    """The classes of kafka_plugins. Debian's Java has the compiler's module even where it lacks javac."""
+    sources = sorted(Path(__file__).with_name("kafka_plugins").glob("*.java"))
+    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:12]
+
+    def compile_into(folder):
+        run(*java(*SHORT_LIVED), "com.sun.tools.javac.Main", "-proc:none", "-d", folder, *sources)
+
+    return cached(f"kafka-{VERSION}-plugins-{digest}", compile_into)
 
 
 class Kafka(Server):
     """One broker that is its own controller.
 
     `secure=True` adds a SASL_SSL listener at `secure_url`, with a certificate from `ca_file`, where
-    `user` and `password` work with PLAIN, SCRAM-SHA-256 and SCRAM-SHA-512; and an SSL listener at
-    `mutual_url`, which wants the client certificate in `pem`. `settings` are broker properties.
+    `user` and `password` work with PLAIN, SCRAM-SHA-256 and SCRAM-SHA-512, and an unsigned token with
+    OAUTHBEARER until it expires; and an SSL listener at `mutual_url`, which wants the client certificate
+    in `pem`. Unless it is a container, such a broker also `has_plugins`: those in kafka_plugins.
+    `settings` are broker properties.
     `full_speed=True` gives Java its optimising compiler, for benchmarks.
     """
 
     variable = "TOKENBUS_TEST_KAFKA"
     user, password = USER, PASSWORD
     host = None
+    has_plugins = False
 
     def __init__(self, *, secure=False, settings=None, full_speed=False):
         super().__init__()
@@ -73,9 +95,12 @@ class Kafka(Server):
         return f"broker{self.node_id}" if self.network else "127.0.0.1"
 
     def process(self):
-        run(*java(*SHORT_LIVED), "kafka.tools.StorageTool", *self._configure("127.0.0.1", self.folder))
-        command = [*java(*self.java_options, "-Dlog4j2.level=WARN"), "kafka.Kafka", "server.properties"]
-        return Process(command, self.folder, signal.SIGTERM)
+        self.has_plugins = "SASL_SSL" in self.client_ports
+        plugins = [compiled_plugins()] if self.has_plugins else []
+        storage = self._configure("127.0.0.1", self.folder)
+        run(*java(*SHORT_LIVED, plugins=plugins), "kafka.tools.StorageTool", *storage)
+        broker = java(*self.java_options, "-Dlog4j2.level=WARN", plugins=plugins)
+        return Process([*broker, "kafka.Kafka", "server.properties"], self.folder, signal.SIGTERM)
 
     def container(self):
         storage = self._configure("0.0.0.0", Path("/var/lib/kafka/data"))
@@ -146,6 +171,9 @@ class Kafka(Server):
             properties |= self._sasl_properties()
             for bits in (256, 512):
                 arguments += ["--add-scram", f"SCRAM-SHA-{bits}=[name={USER},password={PASSWORD}]"]
+        if self.has_plugins:
+            properties["create.topic.policy.class.name"] = "TopicPolicy"
+            properties[f"{OAUTH}.sasl.server.callback.handler.class"] = "TokenValidator"
         file.write_text("".join(f"{name}={value}\n" for name, value in (properties | self.settings).items()))
         return arguments
 
@@ -157,10 +185,12 @@ class Kafka(Server):
             "ssl.truststore.type": "PEM",
             "ssl.truststore.location": self.ca_file,
             "listener.name.ssl.ssl.client.auth": "required",
-            "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512",
+            "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512,OAUTHBEARER",
             jaas.format("plain"): f'{modules}.plain.PlainLoginModule required user_{USER}="{PASSWORD}";',
             jaas.format("scram-sha-256"): f"{modules}.scram.ScramLoginModule required;",
             jaas.format("scram-sha-512"): f"{modules}.scram.ScramLoginModule required;",
+            jaas.format("oauthbearer"): f"{modules}.oauthbearer.OAuthBearerLoginModule required;",
+            f"{OAUTH}.connections.max.reauth.ms": 3_600_000,  # without it a session outlives its token
         }
 
 
