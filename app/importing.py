@@ -16,7 +16,8 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from pydantic import ValidationError
 
-from tokenbus.consumers.mongo import default_processes, records
+from tokenbus.consumers.mongo import default_processes
+from tokenbus.consumers.mongo.targets import records
 from tokenbus.consumers.worker.supervisor import Observer
 from tokenbus.contracts import variables
 from tokenbus.contracts.config import Config
@@ -54,7 +55,7 @@ def configure(uri: str, collection: str, to: str, vars: Mapping[str, Any], **giv
     if not config.connection("MongoDB").startswith(("mongodb://", "mongodb+srv://")):
         raise UsageError("a MongoDB URI begins with mongodb:// or mongodb+srv://")
     if settings.filter or settings.pipeline:
-        from tokenbus.consumers.mongo import query
+        from tokenbus.consumers.mongo.sources import query
 
         try:
             query.parse(settings, partial(variables.lookup, vars))

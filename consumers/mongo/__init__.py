@@ -1,4 +1,8 @@
-"""The MongoDB import: three handlers (`steps`) and what they are made of."""
+"""The MongoDB import.
+
+`sources` give raw BSON, `decode` reads it, `schema` finds columns for it, and `targets` write the rows.
+The modules here put those together; start at `steps`.
+"""
 
 from tokenbus.backends import host
 

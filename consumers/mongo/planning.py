@@ -7,15 +7,16 @@ from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tokenbus.consumers.mongo import marks, ranges
-from tokenbus.consumers.mongo.catalog import Catalog, History, digest
-from tokenbus.consumers.mongo.columns import EXTRA, KEY_TYPE, Column, Declared, Layout, Schema
-from tokenbus.consumers.mongo.query import Lookup, fill, parse
-from tokenbus.consumers.mongo.rows import LATE, UNHOLDABLE, Encoder, Tally, labels
-from tokenbus.consumers.mongo.scan import Batch, slices
-from tokenbus.consumers.mongo.source import Query, Source, pack
+from tokenbus.consumers.mongo.decode.raw import pack
+from tokenbus.consumers.mongo.decode.rows import LATE, UNHOLDABLE, Encoder, Tally, labels
+from tokenbus.consumers.mongo.decode.scan import Batch, slices
+from tokenbus.consumers.mongo.decode.values import family, type_for
+from tokenbus.consumers.mongo.schema.columns import EXTRA, KEY_TYPE, Column, Declared, Layout, Schema
+from tokenbus.consumers.mongo.sources import marks, ranges
+from tokenbus.consumers.mongo.sources.query import Lookup, Query, fill, parse
+from tokenbus.consumers.mongo.sources.server import Source
 from tokenbus.consumers.mongo.targets.base import Table, Target
-from tokenbus.consumers.mongo.values import family, type_for
+from tokenbus.consumers.mongo.targets.catalog import Catalog, History, digest
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import UsageError
 from tokenbus.contracts.mongo import ColumnType, MongoImport

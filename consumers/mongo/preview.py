@@ -8,14 +8,15 @@ from typing import Any
 from bson import json_util
 
 from tokenbus.backends.sql import connect
-from tokenbus.consumers.mongo import planning, source
-from tokenbus.consumers.mongo.catalog import History
-from tokenbus.consumers.mongo.columns import Schema
-from tokenbus.consumers.mongo.query import Lookup
-from tokenbus.consumers.mongo.row_security import NEEDS, require_all_rows
-from tokenbus.consumers.mongo.row_warnings import no_values
+from tokenbus.consumers.mongo import planning
+from tokenbus.consumers.mongo.schema.columns import Schema
+from tokenbus.consumers.mongo.sources import server
+from tokenbus.consumers.mongo.sources.query import Lookup
 from tokenbus.consumers.mongo.steps import connected
 from tokenbus.consumers.mongo.summary import quoted
+from tokenbus.consumers.mongo.targets.catalog import History
+from tokenbus.consumers.mongo.targets.row_security import NEEDS, require_all_rows
+from tokenbus.consumers.mongo.targets.row_warnings import no_values
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.profile import Profile
 
@@ -43,7 +44,7 @@ async def preview(config: Config, profile: Profile, variable: Lookup) -> dict[st
                 found = await planning.survey(settings, collection, query, type(target), history)
                 layout = planning.lay_out(settings, found, schema, target)
         finally:
-            source.disconnect()
+            server.disconnect()
             database.engine.dispose()
     warnings = planning.warnings(settings, collection, found)
     if found.labels and not found.partial:

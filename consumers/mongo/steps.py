@@ -13,18 +13,20 @@ from sqlalchemy.exc import DBAPIError
 
 from tokenbus.backends.sql import Database
 from tokenbus.consumers import tuning
-from tokenbus.consumers.mongo import planning, ranges, shards
-from tokenbus.consumers.mongo.catalog import Catalog, Loaded, Part, Run, digest
-from tokenbus.consumers.mongo.columns import Schema
-from tokenbus.consumers.mongo.publish import NEWER, Publisher
-from tokenbus.consumers.mongo.query import could_become, variables
-from tokenbus.consumers.mongo.row_security import NEEDS, require_all_rows
-from tokenbus.consumers.mongo.rows import Encoder
-from tokenbus.consumers.mongo.scan import Batch, slices
-from tokenbus.consumers.mongo.source import Query, Source, pack, unpack
+from tokenbus.consumers.mongo import planning
+from tokenbus.consumers.mongo.decode.raw import pack, unpack
+from tokenbus.consumers.mongo.decode.rows import Encoder
+from tokenbus.consumers.mongo.decode.scan import Batch, slices
+from tokenbus.consumers.mongo.schema.columns import Schema
+from tokenbus.consumers.mongo.sources import ranges, shards
+from tokenbus.consumers.mongo.sources.query import Query, could_become, variables
+from tokenbus.consumers.mongo.sources.server import Source
 from tokenbus.consumers.mongo.summary import unpublished
 from tokenbus.consumers.mongo.targets import target_for
 from tokenbus.consumers.mongo.targets.base import Rows, Table
+from tokenbus.consumers.mongo.targets.catalog import Catalog, Loaded, Part, Run, digest
+from tokenbus.consumers.mongo.targets.publish import NEWER, Publisher
+from tokenbus.consumers.mongo.targets.row_security import NEEDS, require_all_rows
 from tokenbus.contracts.errors import DataError, UsageError
 from tokenbus.contracts.import_summaries import add_summary
 from tokenbus.contracts.mongo import MongoImport

@@ -5,11 +5,11 @@ import time
 from collections import Counter
 from typing import Any
 
-from tokenbus.consumers.mongo.catalog import Part, Run
-from tokenbus.consumers.mongo.columns import EXTRA, KEY_TYPE, Column, Schema
-from tokenbus.consumers.mongo.gather import Incoming
-from tokenbus.consumers.mongo.rows import LATE, UNHOLDABLE, Tally
-from tokenbus.consumers.mongo.values import NATURAL
+from tokenbus.consumers.mongo.decode.rows import LATE, UNHOLDABLE, Tally
+from tokenbus.consumers.mongo.decode.values import NATURAL
+from tokenbus.consumers.mongo.schema.columns import EXTRA, KEY_TYPE, Column, Schema
+from tokenbus.consumers.mongo.targets.catalog import Part, Run
+from tokenbus.consumers.mongo.targets.gather import Incoming
 
 Counts = dict[str, tuple[int, str]]
 _SHOWN = 20

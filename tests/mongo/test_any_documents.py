@@ -6,8 +6,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.mongo.oracle import assert_holds
-from tokenbus.consumers.mongo.scan import Batch, slices
-from tokenbus.consumers.mongo.spans import Spans
+from tokenbus.consumers.mongo.decode.scan import Batch, slices
+from tokenbus.consumers.mongo.decode.spans import Spans
 
 NAMES = [
     "a",

@@ -16,9 +16,10 @@ import sqlalchemy as sa
 
 import tokenbus
 from tokenbus.backends.sql import connect
-from tokenbus.consumers.mongo import source, steps
-from tokenbus.consumers.mongo.catalog import Catalog
+from tokenbus.consumers.mongo import steps
+from tokenbus.consumers.mongo.sources import server
 from tokenbus.consumers.mongo.targets import target_for
+from tokenbus.consumers.mongo.targets.catalog import Catalog
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.variables import handed_on
 
@@ -44,7 +45,7 @@ class World(ExitStack):
         self.open_scopes = set()
 
     async def _disconnect(self):
-        source.disconnect()
+        server.disconnect()
 
     def fill(self, *documents):
         self.things.delete_many({})

@@ -1,4 +1,4 @@
-"""What differs between the SQL databases that an import can fill, one file for each."""
+"""Where rows go: one file for each SQL database, and the work that is the same on all of them."""
 
 from tokenbus.consumers.mongo.targets.base import Target
 

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 import numpy as np
 from sqlalchemy import Connection, CursorResult, text
 
-from tokenbus.consumers.mongo import values
-from tokenbus.consumers.mongo.spans import Array
-from tokenbus.consumers.mongo.values import Limits, Vector
+from tokenbus.consumers.mongo.decode import values
+from tokenbus.consumers.mongo.decode.spans import Array
+from tokenbus.consumers.mongo.decode.values import Limits, Vector
 from tokenbus.contracts.mongo import ColumnType
 
 if TYPE_CHECKING:
-    from tokenbus.consumers.mongo.columns import Column
+    from tokenbus.consumers.mongo.schema.columns import Column
 
 Command = Literal["SELECT", "UPDATE", "DELETE"]
 

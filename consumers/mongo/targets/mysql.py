@@ -12,12 +12,12 @@ from typing import Any, ClassVar
 import numpy as np
 from sqlalchemy.exc import DBAPIError
 
-from tokenbus.consumers.mongo import values
-from tokenbus.consumers.mongo.columns import Column
+from tokenbus.consumers.mongo.decode import values
+from tokenbus.consumers.mongo.decode.values import Vector
+from tokenbus.consumers.mongo.schema.columns import Column
 from tokenbus.consumers.mongo.targets import mysql_types
 from tokenbus.consumers.mongo.targets.base import Found, Reference, RowLimit, Rows, Table, Target
 from tokenbus.consumers.mongo.targets.mysql_types import PAST_BMP, limits
-from tokenbus.consumers.mongo.values import Vector
 from tokenbus.contracts.errors import DataError, UsageError
 from tokenbus.contracts.mongo import ColumnType
 

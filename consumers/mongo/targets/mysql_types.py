@@ -2,8 +2,8 @@
 
 import re
 
+from tokenbus.consumers.mongo.decode.values import Limits
 from tokenbus.consumers.mongo.targets.base import RowLimit
-from tokenbus.consumers.mongo.values import Limits
 from tokenbus.contracts.mongo import ColumnType
 
 _BITS = {"tinyint": 8, "smallint": 16, "mediumint": 24, "int": 32, "bigint": 64}

@@ -12,10 +12,8 @@ from psycopg import postgres
 from psycopg.adapt import PyFormat
 from sqlalchemy.exc import NotSupportedError
 
-from tokenbus.consumers.mongo.columns import Column
-from tokenbus.consumers.mongo.spans import EVERY, Array, Spans, is_rising, starts, window
-from tokenbus.consumers.mongo.targets.base import Command, Found, Reference, Rows, Table, Target
-from tokenbus.consumers.mongo.values import (
+from tokenbus.consumers.mongo.decode.spans import EVERY, Array, Spans, is_rising, starts, window
+from tokenbus.consumers.mongo.decode.values import (
     FIRST_MS,
     LAST_MS,
     Limits,
@@ -24,6 +22,8 @@ from tokenbus.consumers.mongo.values import (
     short_decimals,
     to_list,
 )
+from tokenbus.consumers.mongo.schema.columns import Column
+from tokenbus.consumers.mongo.targets.base import Command, Found, Reference, Rows, Table, Target
 from tokenbus.contracts.errors import DataError, UsageError
 from tokenbus.contracts.mongo import ColumnType
 

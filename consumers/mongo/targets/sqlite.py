@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tokenbus.consumers.mongo import values
-from tokenbus.consumers.mongo.columns import Column
+from tokenbus.consumers.mongo.decode import values
+from tokenbus.consumers.mongo.decode.values import Limits, Vector
+from tokenbus.consumers.mongo.schema.columns import Column
 from tokenbus.consumers.mongo.targets.base import Found, Reference, Rows, Table, Target
-from tokenbus.consumers.mongo.values import Limits, Vector
 from tokenbus.contracts.errors import DataError, UsageError
 from tokenbus.contracts.mongo import ColumnType
 

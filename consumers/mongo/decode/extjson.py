@@ -12,10 +12,10 @@ import numpy as np
 from bson import json_util
 from bson.codec_options import CodecOptions, DatetimeConversion, TypeDecoder, TypeRegistry
 
-from tokenbus.consumers.mongo import scan
-from tokenbus.consumers.mongo.scan import Batch, Cells
-from tokenbus.consumers.mongo.spans import Array, Spans, starts, window
-from tokenbus.consumers.mongo.values import decimal128
+from tokenbus.consumers.mongo.decode import scan
+from tokenbus.consumers.mongo.decode.scan import Batch, Cells
+from tokenbus.consumers.mongo.decode.spans import Array, Spans, starts, window
+from tokenbus.consumers.mongo.decode.values import decimal128
 
 _EPOCH = datetime(1970, 1, 1)
 _NOT_FINITE = re.compile(rb"[\xf0-\xff][\x7f\xff]")  # the last two bytes of such a double

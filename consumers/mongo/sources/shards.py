@@ -7,9 +7,11 @@ from dataclasses import replace
 import numpy as np
 from bson.raw_bson import RawBSONDocument
 
-from tokenbus.consumers.mongo.extjson import id_text
-from tokenbus.consumers.mongo.scan import ARRAY, Batch
-from tokenbus.consumers.mongo.source import RAW, Document, Query, Source
+from tokenbus.consumers.mongo.decode.extjson import id_text
+from tokenbus.consumers.mongo.decode.raw import RAW, Document
+from tokenbus.consumers.mongo.decode.scan import ARRAY, Batch
+from tokenbus.consumers.mongo.sources.query import Query
+from tokenbus.consumers.mongo.sources.server import Source
 from tokenbus.contracts.errors import DataError
 
 ADVICE = 'give each its own _id, as in the stage {"$set": {"_id": {"id": "$_id", "shard": "$SHARD_KEY"}}}'

@@ -8,8 +8,10 @@ from typing import Any
 
 from bson.raw_bson import RawBSONDocument
 
-from tokenbus.consumers.mongo import scan
-from tokenbus.consumers.mongo.source import RAW, Document, Query, Source
+from tokenbus.consumers.mongo.decode import scan
+from tokenbus.consumers.mongo.decode.raw import RAW, Document
+from tokenbus.consumers.mongo.sources.query import Query
+from tokenbus.consumers.mongo.sources.server import Source
 
 # A token lists the edges of neighbouring ranges. An edge is an `_id`'s BSON type and bytes, in
 # base64, or None for no limit.

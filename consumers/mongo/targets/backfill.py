@@ -15,12 +15,12 @@ from bson import json_util
 from bson.codec_options import DatetimeConversion
 from bson.errors import BSONError
 
-from tokenbus.consumers.mongo.catalog import Run
-from tokenbus.consumers.mongo.columns import EXTRA, Column, Declared, Layout, Schema
-from tokenbus.consumers.mongo.row_security import NEEDS, require_all_rows
-from tokenbus.consumers.mongo.rows import Encoder, Tally
-from tokenbus.consumers.mongo.scan import Batch
+from tokenbus.consumers.mongo.decode.rows import Encoder, Tally
+from tokenbus.consumers.mongo.decode.scan import Batch
+from tokenbus.consumers.mongo.schema.columns import EXTRA, Column, Declared, Layout, Schema
 from tokenbus.consumers.mongo.targets.base import Table, Target
+from tokenbus.consumers.mongo.targets.catalog import Run
+from tokenbus.consumers.mongo.targets.row_security import NEEDS, require_all_rows
 from tokenbus.contracts.errors import DataError
 
 _BATCH_BYTES = 1 << 20

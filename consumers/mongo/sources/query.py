@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, Literal
@@ -18,6 +18,7 @@ import bson
 from bson import json_util
 from bson.errors import BSONError
 
+from tokenbus.consumers.mongo.decode.raw import Document
 from tokenbus.contracts.errors import UsageError
 from tokenbus.contracts.mongo import MongoImport
 
@@ -67,6 +68,27 @@ _IN_MATCH: dict[str, Context] = {
     "$options": "name",
     "$jsonSchema": "name",
 }
+
+
+@dataclass(frozen=True)
+class Query:
+    filter: Document = field(default_factory=dict)
+    pipeline: list[Document] | None = None
+    limit: int = 0
+    projection: Document | None = None
+
+    def narrowed(self, condition: Document) -> "Query":
+        """The query on those of the collection's documents that meet the condition."""
+        if self.pipeline is not None:
+            return Query({}, [{"$match": condition}, *self.pipeline], self.limit, self.projection)
+        both = {"$and": [self.filter, condition]} if self.filter else condition
+        return Query(both, None, self.limit, self.projection)
+
+    def where(self, condition: Document) -> "Query":
+        """Those of the query's results that meet the condition."""
+        if self.pipeline is None:
+            return self.narrowed(condition)
+        return Query({}, [*self.pipeline, {"$match": condition}], self.limit, self.projection)
 
 
 @dataclass(frozen=True)

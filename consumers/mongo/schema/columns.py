@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 
-from tokenbus.consumers.mongo.room import Room
+from tokenbus.consumers.mongo.decode.values import NATURAL, Limits, family, type_for
+from tokenbus.consumers.mongo.schema.room import Room
 from tokenbus.consumers.mongo.targets.base import Table, Target
-from tokenbus.consumers.mongo.values import NATURAL, Limits, family, type_for
 from tokenbus.contracts.errors import DataError
 from tokenbus.contracts.mongo import ColumnType
 

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tokenbus.consumers.mongo.backfill import Backfill
-from tokenbus.consumers.mongo.catalog import Catalog, Part, Run
-from tokenbus.consumers.mongo.columns import EXTRA, KEY_TYPE, Column, Declared, Layout, Schema
-from tokenbus.consumers.mongo.rows import Encoder, Tally, labels
-from tokenbus.consumers.mongo.scan import Batch
-from tokenbus.consumers.mongo.source import time_is_up
+from tokenbus.consumers.mongo.decode.rows import Encoder, Tally, labels
+from tokenbus.consumers.mongo.decode.scan import Batch
+from tokenbus.consumers.mongo.schema.columns import EXTRA, KEY_TYPE, Column, Declared, Layout, Schema
+from tokenbus.consumers.mongo.sources.server import time_is_up
+from tokenbus.consumers.mongo.targets.backfill import Backfill
 from tokenbus.consumers.mongo.targets.base import Table
+from tokenbus.consumers.mongo.targets.catalog import Catalog, Part, Run
 from tokenbus.contracts.errors import DataError
 
 _WIDER = {("integer", "float"), ("integer", "decimal"), ("float", "decimal")}

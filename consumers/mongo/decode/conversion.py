@@ -5,14 +5,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tokenbus.consumers.mongo import scan, times, values
-from tokenbus.consumers.mongo.columns import Column
-from tokenbus.consumers.mongo.extjson import id_text, short_json, to_json
-from tokenbus.consumers.mongo.groups import Group, groups_of
-from tokenbus.consumers.mongo.scan import Batch, Cells
-from tokenbus.consumers.mongo.spans import Array
+from tokenbus.consumers.mongo.decode import scan, times, values
+from tokenbus.consumers.mongo.decode.extjson import id_text, short_json, to_json
+from tokenbus.consumers.mongo.decode.groups import Group, groups_of
+from tokenbus.consumers.mongo.decode.scan import Batch, Cells
+from tokenbus.consumers.mongo.decode.spans import Array
+from tokenbus.consumers.mongo.decode.values import ACCEPTS, Limits, Vector, to_list
+from tokenbus.consumers.mongo.schema.columns import Column
 from tokenbus.consumers.mongo.targets.base import Target
-from tokenbus.consumers.mongo.values import ACCEPTS, Limits, Vector, to_list
 from tokenbus.contracts.errors import DataError
 from tokenbus.contracts.mongo import ColumnType
 

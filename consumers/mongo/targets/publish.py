@@ -7,16 +7,16 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from tokenbus.consumers.mongo import shards
-from tokenbus.consumers.mongo.backfill import Backfill
-from tokenbus.consumers.mongo.catalog import Catalog, Part, Run
-from tokenbus.consumers.mongo.columns import EXTRA, KEY_TYPE, Column, Schema
-from tokenbus.consumers.mongo.gather import Gathering, Incoming
-from tokenbus.consumers.mongo.row_security import NEEDS, require_all_rows
-from tokenbus.consumers.mongo.row_warnings import warnings_about
+from tokenbus.consumers.mongo.decode.values import family
+from tokenbus.consumers.mongo.schema.columns import EXTRA, KEY_TYPE, Column, Schema
+from tokenbus.consumers.mongo.sources import shards
 from tokenbus.consumers.mongo.summary import summarize, unpublished
+from tokenbus.consumers.mongo.targets.backfill import Backfill
 from tokenbus.consumers.mongo.targets.base import Reference, Table
-from tokenbus.consumers.mongo.values import family
+from tokenbus.consumers.mongo.targets.catalog import Catalog, Part, Run
+from tokenbus.consumers.mongo.targets.gather import Gathering, Incoming
+from tokenbus.consumers.mongo.targets.row_security import NEEDS, require_all_rows
+from tokenbus.consumers.mongo.targets.row_warnings import warnings_about
 from tokenbus.contracts.errors import DataError
 from tokenbus.contracts.mongo import ColumnType
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 import msgspec
 import numpy as np
 
-from tokenbus.consumers.mongo import scan
-from tokenbus.consumers.mongo.columns import EXTRA, KEY_TYPE, Column, Layout
-from tokenbus.consumers.mongo.conversion import Conversion
-from tokenbus.consumers.mongo.extjson import id_text, key_text, to_json
-from tokenbus.consumers.mongo.groups import Group, as_key, groups_of
-from tokenbus.consumers.mongo.scan import Batch, Cells
-from tokenbus.consumers.mongo.spans import Array, Spans, is_rising
+from tokenbus.consumers.mongo.decode import scan
+from tokenbus.consumers.mongo.decode.conversion import Conversion
+from tokenbus.consumers.mongo.decode.extjson import id_text, key_text, to_json
+from tokenbus.consumers.mongo.decode.groups import Group, as_key, groups_of
+from tokenbus.consumers.mongo.decode.scan import Batch, Cells
+from tokenbus.consumers.mongo.decode.spans import Array, Spans, is_rising
+from tokenbus.consumers.mongo.decode.values import Vector, family, take
+from tokenbus.consumers.mongo.schema.columns import EXTRA, KEY_TYPE, Column, Layout
 from tokenbus.consumers.mongo.targets.base import Piece, Rows, Target
-from tokenbus.consumers.mongo.values import Vector, family, take
 from tokenbus.contracts.errors import DataError
 from tokenbus.contracts.mongo import ColumnType
 

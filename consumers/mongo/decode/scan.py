@@ -12,7 +12,7 @@ from itertools import count
 
 import numpy as np
 
-from tokenbus.consumers.mongo.spans import Array, Spans, window
+from tokenbus.consumers.mongo.decode.spans import Array, Spans, window
 
 DOUBLE, STRING, DOCUMENT, ARRAY, BINARY, UNDEFINED, OBJECT_ID, BOOLEAN, DATE, NULL, REGEX = range(1, 12)
 POINTER, CODE, SYMBOL, SCOPED_CODE, INT32, TIMESTAMP, INT64, DECIMAL = range(12, 20)

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import msgspec
 import sqlalchemy as sa
 
-from tokenbus.consumers.mongo.columns import Column, Layout
-from tokenbus.consumers.mongo.records import RECORDS
-from tokenbus.consumers.mongo.rows import Tally
+from tokenbus.consumers.mongo.decode.rows import Tally
+from tokenbus.consumers.mongo.schema.columns import Column, Layout
 from tokenbus.consumers.mongo.targets.base import Table, Target
+from tokenbus.consumers.mongo.targets.records import RECORDS
 from tokenbus.contracts.errors import DataError
 from tokenbus.contracts.mongo import Mode
 

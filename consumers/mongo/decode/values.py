@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from msgspec import UNSET, UnsetType
 
-from tokenbus.consumers.mongo.spans import Array, Spans
+from tokenbus.consumers.mongo.decode.spans import Array, Spans
 from tokenbus.contracts.mongo import ColumnType
 
 # Values of one column type. An array holds integers, floats, booleans or milliseconds since 1970,

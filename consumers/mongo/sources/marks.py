@@ -5,8 +5,10 @@ from typing import Any
 
 import bson
 
-from tokenbus.consumers.mongo import times
-from tokenbus.consumers.mongo.source import Document, Query, Source, pack, unpack
+from tokenbus.consumers.mongo.decode import times
+from tokenbus.consumers.mongo.decode.raw import Document, pack, unpack
+from tokenbus.consumers.mongo.sources.query import Query
+from tokenbus.consumers.mongo.sources.server import Source
 
 # The types that a mark may have, each with its lowest value.
 _LOWEST: dict[str, Any] = {

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenbus.consumers.mongo import scan, values
-from tokenbus.consumers.mongo.scan import Cells
-from tokenbus.consumers.mongo.spans import Array, Spans
+from tokenbus.consumers.mongo.decode import scan, values
+from tokenbus.consumers.mongo.decode.scan import Cells
+from tokenbus.consumers.mongo.decode.spans import Array, Spans
+from tokenbus.consumers.mongo.decode.values import NATURAL, Vector, take, to_list
 from tokenbus.consumers.mongo.targets.base import Target
-from tokenbus.consumers.mongo.values import NATURAL, Vector, take, to_list
 from tokenbus.contracts.mongo import ColumnType
 
 

@@ -2,8 +2,8 @@
 
 import time
 
-from tokenbus.consumers.mongo.gather import Gathering, Incoming
 from tokenbus.consumers.mongo.summary import quoted
+from tokenbus.consumers.mongo.targets.gather import Gathering, Incoming
 from tokenbus.contracts.mongo import STALE_SECONDS
 
 
