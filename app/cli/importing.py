@@ -10,6 +10,7 @@ import typer
 from tokenbus.cli import output
 from tokenbus.cli.options import Vars, pairs, starting_up
 from tokenbus.cli.working import follow
+from tokenbus.consumers import mongo
 from tokenbus.contracts.errors import UsageError
 
 
