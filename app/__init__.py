@@ -4,10 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tokenbus import testing as testing
+    from tokenbus import tokens as tokens
     from tokenbus.consumers.job import Job
     from tokenbus.consumers.worker.supervisor import Observer
     from tokenbus.contracts.config import Config
-    from tokenbus.contracts.errors import DataError, OutageError, TokenbusError, UsageError
+    from tokenbus.contracts.errors import DataError, OutageError, Reject, Retry, TokenbusError, UsageError
+    from tokenbus.contracts.events import TOMBSTONE, Event
     from tokenbus.contracts.kafka import Kafka
     from tokenbus.contracts.mongo import MongoImport
     from tokenbus.contracts.profile import Profile, Route
@@ -15,8 +18,10 @@ if TYPE_CHECKING:
     from tokenbus.project import Project
 
 __all__ = [
+    "TOMBSTONE",
     "Config",
     "DataError",
+    "Event",
     "Job",
     "Kafka",
     "MongoImport",
@@ -24,6 +29,8 @@ __all__ = [
     "OutageError",
     "Profile",
     "Project",
+    "Reject",
+    "Retry",
     "Route",
     "TokenbusError",
     "UsageError",
@@ -36,7 +43,8 @@ _HOMES = {
     "consumers.worker.supervisor": "Observer",
     "contracts.config": "Config",
     "contracts.kafka": "Kafka",
-    "contracts.errors": "DataError OutageError TokenbusError UsageError",
+    "contracts.errors": "DataError OutageError Reject Retry TokenbusError UsageError",
+    "contracts.events": "Event TOMBSTONE",
     "contracts.mongo": "MongoImport",
     "contracts.profile": "Profile Route",
     "importing": "import_collection",

@@ -1,16 +1,28 @@
 """`tokenbus asyncapi`: the project's topics and who sends to and receives from them, as AsyncAPI 3."""
 
+import logging
 import re
+import sys
 from collections.abc import Iterator
-from typing import Any
+from contextlib import redirect_stdout
+from typing import Any, Literal
 
+from pydantic import TypeAdapter
+
+from tokenbus.consumers.runner import parsing
+from tokenbus.consumers.runner.handlers import Handlers, importable
 from tokenbus.contracts.config import Config
+from tokenbus.contracts.errors import UsageError
 from tokenbus.contracts.messages import CALL_TYPE, EVENT_TYPE, Call
 from tokenbus.contracts.profile import FinalizedRoute, Step
 
+log = logging.getLogger("tokenbus")
+_MODE: Literal["validation"] = "validation"
+
 
 def document(config: Config) -> dict[str, Any]:
-    """Describe a project without reaching a server or importing a handler. It holds no login."""
+    """Describe a project without reaching a server. It holds no login."""
+    typed, schemas = _typed_messages(config)
     on_kafka = bool(servers := _servers(config))
     channels: dict[str, Any] = {}
     operations: dict[str, Any] = {}
@@ -18,16 +30,22 @@ def document(config: Config) -> dict[str, Any]:
     def operate(step: Step, action: str, topic: str, why: str) -> None:
         owner = next((each for each in config.steps.values() if each.topic == topic), None)
         # A profile's topic takes events too, and a route with tokens sends calls to a plain topic.
-        channels[topic] = {
-            "address": topic,
-            "description": f'The jobs of the profile "{owner.name}".' if owner else "Events.",
-            "messages": {name: {"$ref": f"#/components/messages/{name}"} for name in ("call", "event")},
-        }
+        channel = channels.setdefault(
+            topic,
+            {
+                "address": topic,
+                "description": f'The jobs of the profile "{owner.name}".' if owner else "Events.",
+                "messages": {name: {"$ref": f"#/components/messages/{name}"} for name in ("call", "event")},
+            },
+        )
         operation = operations.setdefault(
             f"{step.name}:{action}:{topic}",
             {"action": action, "channel": {"$ref": f"#/channels/{topic}"}, "tags": [{"name": step.owner}]},
         )
         operation["description"] = f"{operation.get('description', '')} {why}".strip()
+        if action == "receive" and (name := f"{step.name}.event") in typed:
+            channel["messages"][name] = {"$ref": f"#/components/messages/{name}"}
+            operation["messages"] = [{"$ref": f"#/channels/{topic}/messages/{name}"}]
         if on_kafka and action == "receive":
             operation["bindings"] = {"kafka": {"groupId": {"type": "string", "enum": [step.topic]}}}
 
@@ -43,8 +61,43 @@ def document(config: Config) -> dict[str, Any]:
         **({"servers": servers} if servers else {}),
         "channels": channels,
         "operations": operations,
-        "components": {"messages": _messages()},
+        "components": {"messages": _messages() | typed, **({"schemas": schemas} if schemas else {})},
     }
+
+
+def _typed_messages(config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Describe the events of each profile that has `types` or a typed payload, and give their models."""
+    messages: dict[str, Any] = {}
+    adapters = [(name, _MODE, parsing.adapter(kind)) for name, kind in _payload_types(config).items()]
+    payloads, models = TypeAdapter.json_schemas(adapters, ref_template="#/components/schemas/{model}")
+    for step in config.steps.values():
+        payload = payloads.get((step.name, _MODE))
+        if payload or step.types:
+            message = messages[f"{step.name}.event"] = _messages()["event"]
+            message |= {"name": f"{step.name}.event", "summary": f'An event that "{step.name}" runs.'}
+            if payload:
+                message |= {"contentType": "application/json", "payload": payload}
+            if step.types:
+                message["headers"]["properties"]["ce_type"] = {"type": "string", "enum": step.types}
+    return messages, models.get("$defs", {})
+
+
+def _payload_types(config: Config) -> dict[str, Any]:
+    """Import the handlers, and give the JSON types of their second parameters."""
+    found = {}
+    with (
+        importable(config.root, config.steps.values()),
+        redirect_stdout(sys.stderr),
+    ):  # it may print as it loads
+        for step in config.steps.values():
+            try:
+                kind = None if step.is_built_in else Handlers(config).payload_type(step)
+            except UsageError as error:
+                log.warning("%s; its payload's schema is left out", str(error).partition("\n")[0].rstrip(":"))
+            else:
+                if kind not in (None, bytes, str):
+                    found[step.name] = kind
+    return found
 
 
 def _sends(config: Config, step: Step) -> Iterator[tuple[str, str]]:

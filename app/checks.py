@@ -7,9 +7,11 @@ from collections.abc import Awaitable, Callable
 from tokenbus import operations
 from tokenbus.backends.bus import Access
 from tokenbus.backends.stores import Stores
+from tokenbus.consumers.worker.intake import check_takeovers
 from tokenbus.consumers.worker.pool import Runners
 from tokenbus.consumers.worker.supervisor import Worker
 from tokenbus.contracts.errors import TokenbusError, UsageError
+from tokenbus.producers.sources.outbox_table import OutboxTable
 
 
 async def check(stores: Stores, runners: Callable[..., Runners], *, offline: bool) -> list[str]:
@@ -36,6 +38,10 @@ async def check(stores: Stores, runners: Callable[..., Runners], *, offline: boo
         await asyncio.to_thread(stores.database(name).ping)
         return [f'the connection "{name}": ok']
 
+    async def outbox(name: str) -> list[str]:
+        await asyncio.to_thread(OutboxTable(stores, name).create)
+        return [f'the outbox table of "{name}": ok']
+
     async def collection(name: str) -> list[str]:
         from tokenbus.consumers.mongo import source
 
@@ -49,7 +55,9 @@ async def check(stores: Stores, runners: Callable[..., Runners], *, offline: boo
             bus_and_ledger(),
             _permissions(stores),
             payloads(),
+            check_takeovers(stores),
             *map(database, used),
+            *map(outbox, config.outboxes),
             *map(collection, imports),
         ]
     found, errors = [], []

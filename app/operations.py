@@ -48,8 +48,9 @@ async def status(stores: Stores, only: Collection[str] | None = None) -> Status:
         return Status(
             runs=list(filter(None, runs)),
             groups=found,
-            failed=failed,
-            failures=failures,
+            failed=failed + sum(group.failed for group in found),
+            failures=[*(each for group in found for each in group.failures), *failures],
+            delayed=ledger.count_delayed(),
             warnings=warnings,
             outage=outage,
         )

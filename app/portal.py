@@ -67,21 +67,24 @@ class Bound(Generic[P, T]):
     """Call it to block, or await its `aio`."""
 
     def __init__(self, host: Host, work: Callable[P, Coroutine[Any, Any, T]]) -> None:
-        self._host, self.__wrapped__, self.__doc__ = host, work, work.__doc__
+        self.host, self.__wrapped__, self.__doc__ = host, work, work.__doc__
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._host.call(self.__wrapped__(*args, **kwargs))
+        return self.host.call(self.__wrapped__(*args, **kwargs))
 
     async def aio(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._host.acall(self.__wrapped__(*args, **kwargs))
+        return await self.host.acall(self.__wrapped__(*args, **kwargs))
 
 
 class Command(Generic[H, P, T]):
     """A method that is written once, as a coroutine, and serves both kinds of caller."""
 
     def __init__(self, method: Callable[Concatenate[H, P], Coroutine[Any, Any, T]]) -> None:
-        self._method = method
+        self.method = method
         functools.update_wrapper(self, method)  # type: ignore[arg-type]
 
     def __get__(self, host: H | None, owner: object = None) -> Bound[P, T]:
-        return self if host is None else Bound(host, self._method.__get__(host))  # type: ignore[return-value]
+        return self if host is None else self.bind(host)  # type: ignore[return-value]
+
+    def bind(self, host: H) -> Bound[P, T]:
+        return Bound(host, self.method.__get__(host))

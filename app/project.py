@@ -4,10 +4,10 @@ import asyncio
 import atexit
 import os
 import threading
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, cast, overload
 
 from tokenbus import checks, operations, scaffold
 from tokenbus.backends.stores import Stores
@@ -16,15 +16,18 @@ from tokenbus.consumers.worker.supervisor import Observer, Worker
 from tokenbus.contracts import limits, project_file
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import UsageError
+from tokenbus.contracts.events import Data, Event, HeaderValues, Key
 from tokenbus.contracts.profile import Step
 from tokenbus.contracts.status import Replay, RunStatus, Status, StoredMessage
 from tokenbus.portal import Command, Portal
 from tokenbus.producers import replay, tail
-from tokenbus.producers.publish import Data, Publication, Publisher, Tokens
+from tokenbus.producers.events import Delay, Time
+from tokenbus.producers.publish import Publication, Publisher, Tokens
 from tokenbus.producers.replay import Point, Span
+from tokenbus.producers.transactional import Transaction
+from tokenbus.publishing import PublishCommand
 
 T = TypeVar("T")
-Key = str | bytes | None
 Source = str | os.PathLike[str] | Config
 
 
@@ -41,6 +44,19 @@ def load(source: Source) -> Config:
             "name it with -c FILE, or write one with: tokenbus init"
         ) from None
     return project_file.parse(data, str(path)).at(path.parent)
+
+
+class _StatusCommand(Protocol):
+    """What `status` gives depends on whether a run is named."""
+
+    @overload
+    def __call__(self, run: None = None) -> Status: ...
+    @overload
+    def __call__(self, run: str) -> RunStatus: ...
+    @overload
+    async def aio(self, run: None = None) -> Status: ...
+    @overload
+    async def aio(self, run: str) -> RunStatus: ...
 
 
 class _Session(NamedTuple):
@@ -61,9 +77,8 @@ class Project:
 
     def __init__(self, source: Source = "tokenbus.toml") -> None:
         self.config = load(source)
-        self._sessions: dict[
-            int, _Session
-        ] = {}  # a parent's stays, since closing it would end its connections
+        self._sessions: dict[int, _Session] = {}
+        """By process. A parent's stays, since closing it would end its connections."""
         self._opening = threading.Lock()
         self._workers: set[Worker] = set()
 
@@ -115,7 +130,7 @@ class Project:
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
 
-    @Command
+    @PublishCommand
     async def publish(
         self,
         topic: str,
@@ -123,14 +138,29 @@ class Project:
         *,
         key: Key = None,
         id: str | None = None,
-        headers: Mapping[str, str | bytes] | None = None,
+        headers: HeaderValues | None = None,
         vars: Mapping[str, Any] | None = None,
         tokens: Tokens | None = None,
         lines: bool = False,
+        key_field: str | None = None,
+        type: str | None = None,
+        delay: Delay = None,
+        at: Time = None,
+        db: "Transaction | None" = None,
     ) -> str:
-        """Publish one event, or one for each token or line. Gives the run's id once the bus has them."""
-        what = Publication(topic, data, key, id, headers or {}, vars or {}, tokens, lines)
+        """Publish one event, or one for each token or line. Gives the run's id once the bus has them.
+
+        A delayed event is only stored. One with `db` is written in that transaction, for a worker to send.
+        """
+        what = Publication(topic, data, key=key, id=id, headers=headers or {}, vars=vars or {})
+        what.tokens, what.lines, what.key_field = tokens, lines, key_field
+        what.type, what.delay, what.at = type, delay, at
         return await self._session.publisher.publish(what)
+
+    @Command
+    async def publish_many(self, topic: str, events: Iterable[Event], *, id: str | None = None) -> str:
+        """Publish any number of events as one run: all of them or none, each key's in this order."""
+        return await self._session.publisher.publish(Publication(topic, id=id, many=events))
 
     @contextmanager
     def _worker(
@@ -178,7 +208,7 @@ class Project:
         steps = self.config.steps_of(profiles)
         with self._worker(steps, processes, observer) as worker:
             async with worker.prepared(patient=not drain, eager=not drain):
-                await worker.work(worker.is_drained if drain else None)
+                await worker.work(worker.is_drained if drain else None, has_sources=True)
         if worker.ended_in:
             return Status(runs=[], groups=[], outage=worker.ended_in)
         return await operations.status(self.stores, {step.topic for step in steps})
@@ -194,9 +224,21 @@ class Project:
         return bool(workers)
 
     @Command
-    async def status(self, run: str | None = None) -> Any:
+    async def _status(self, run: str | None = None) -> RunStatus | Status:
         """A RunStatus for one run; else a Status, with the recent runs and each group."""
         return await (operations.run_status(self.stores, run) if run else operations.status(self.stores))
+
+    status = cast(_StatusCommand, _status)
+
+    @Command
+    async def pause(self, profile: str) -> bool:
+        """Let a profile's jobs in flight finish, and start no more on any worker. False if it was paused."""
+        return await self.stores.ledger.set_paused.aio(self.config.steps_of([profile]), is_paused=True)
+
+    @Command
+    async def resume(self, profile: str) -> bool:
+        """Let a paused profile's jobs run again. False if it was not paused."""
+        return await self.stores.ledger.set_paused.aio(self.config.steps_of([profile]), is_paused=False)
 
     @Command
     async def retry(

@@ -3,13 +3,17 @@
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+# Unlike the monotonic clock, this one goes on while the machine sleeps, as a lease does.
+clock = partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 @cache

@@ -1,4 +1,4 @@
-"""OpenTelemetry spans, which follow the `traceparent` header.
+"""OpenTelemetry spans, which follow the `traceparent` and `tracestate` headers.
 
 Until the user's own code has imported OpenTelemetry and set a tracer provider, nothing here
 imports it or comes between a job and its handler.
@@ -6,17 +6,20 @@ imports it or comes between a job and its handler.
 
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tokenbus.contracts.config import Config
+from tokenbus.contracts.messages import trace_of
 from tokenbus.contracts.profile import Step
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
     from opentelemetry.trace import Span, Tracer
 
+Trace = list[tuple[str, bytes]]
+"""The headers `traceparent` and `tracestate`."""
 _LINKS = 128
 
 
@@ -30,18 +33,25 @@ def _tracer() -> "Tracer | None":
     return None if idle else provider.get_tracer("tokenbus")
 
 
-def _current() -> str | None:
+def _current() -> Trace:
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
     carrier: dict[str, str] = {}
     TraceContextTextMapPropagator().inject(carrier)
-    return carrier.get("traceparent")
+    return [(name, value.encode()) for name, value in carrier.items()]
 
 
-def _parent(traceparent: str) -> "Context":
+def current() -> Trace:
+    """Give the headers that make a message a child of the current span. Empty if nothing is traced."""
+    return _current() if _tracer() else []
+
+
+def _parent(trace: Iterable[tuple[str, bytes]]) -> "Context":
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-    return TraceContextTextMapPropagator().extract({"traceparent": traceparent})
+    return TraceContextTextMapPropagator().extract(
+        {name: value.decode(errors="replace") for name, value in trace}
+    )
 
 
 def _attributes(operation: str, topic: str) -> dict[str, Any]:
@@ -72,10 +82,10 @@ def _span(tracer: "Tracer", config: Config, name: str, **options: Any) -> Iterat
 
 
 @contextmanager
-def publish_span(config: Config, topic: str) -> Iterator[str | None]:
-    """A span around a publish, below the caller's. Gives the traceparent to send."""
+def publish_span(config: Config, topic: str) -> Iterator[Trace]:
+    """A span around a publish, below the caller's. Gives the headers to send."""
     if not (tracer := _tracer()):
-        yield None
+        yield []
         return
     from opentelemetry.trace import SpanKind
 
@@ -100,20 +110,20 @@ def job_hook(config: Config, step: Step) -> Callable[[Sequence[Any]], AbstractCo
             attributes["messaging.message.id"] = first.message_id
             attributes |= {f"tokenbus.{name}": getattr(first, name) for name in ("run", "counter", "attempt")}
         # A span has one parent, so a batch from several traces links to them instead.
-        parents = list(dict.fromkeys(job.headers.get("traceparent", "") for job in jobs))
+        parents = list(dict.fromkeys(tuple(trace_of(job.raw_headers)) for job in jobs))
         others = (get_current_span(_parent(each)).get_span_context() for each in parents[:_LINKS])
         with _span(
             tracer,
             config,
             f"process {step.name}",
-            context=_parent("" if parents[1:] else parents[0]),
+            context=_parent(() if parents[1:] else parents[0]),
             links=[Link(each) for each in others if each.is_valid] if parents[1:] else None,
             kind=SpanKind.CONSUMER,
             attributes=attributes,
         ):
             own = _current()
             for job in jobs if step.routes else ():
-                job.step.origin.traceparent = own
+                job.step.origin.trace = own
             yield
 
     return traced

@@ -2,21 +2,26 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, BinaryIO, TextIO
 
 from msgspec import json
 
+from tokenbus.backends import tracing
 from tokenbus.backends.ledger import Partition, RootProgress
 from tokenbus.backends.payloads import disk, scratch
 from tokenbus.backends.sql import Database
 from tokenbus.backends.stores import Stores
-from tokenbus.contracts.fanout import FanOut, derive_id
-from tokenbus.contracts.messages import Message
+from tokenbus.contracts.errors import UsageError
+from tokenbus.contracts.events import Event
+from tokenbus.contracts.fanout import FanOut, Target, derive_id
+from tokenbus.contracts.messages import Message, trace_of
 from tokenbus.contracts.profile import Step
 from tokenbus.contracts.text import printable
+from tokenbus.producers import events
+from tokenbus.producers.bundler import Bundler
 from tokenbus.producers.routes import Origin
 from tokenbus.producers.spool import TokenList
 
@@ -63,6 +68,7 @@ class Context:
         """Whether an event's value is its payload as it is."""
         self.database: Database | None = None
         self.state: Any = None
+        self.publishing = threading.Lock()
         self._messages = messages
 
     def source(self, message: Message) -> FanOut | None:
@@ -92,6 +98,8 @@ class StepView:
         self._context, self._message, self._ledger = context, message, context.stores.ledger
         self.config, self.profile = context.stores.config, context.step
         self.sheets: list[tuple[TextIO, BinaryIO]] = []
+        self.events: Bundler | None = None
+        """What the handler has published."""
         self.routes = True
         """A handler sets it to False when its routes are not to run."""
         self.results: dict[str, Any] | None = None
@@ -110,7 +118,39 @@ class StepView:
                 sheet.close()
         return [file for _, file in self.sheets]
 
-    def discard_sheets(self) -> None:
+    def publish(self, topic: str, event: Event, delay: events.Delay, at: events.Time) -> str:
+        """Record an event, and give the id of its run."""
+        step, origin = events.step_on(self.config, topic), self.origin
+        key = self._message.key if event.key is None else event.key
+        headers = events.headers_of(event.data, event.headers, event.type, step.encoding if step else "utf-8")
+        if not (event.headers and "traceparent" in event.headers):
+            headers += tracing.current() or origin.trace
+        due = 0 if delay is None and at is None else events.due_time(self._ledger.local_time(), delay, at)
+        if not self.events:
+            template = origin.follow_up(derive_id(origin.job, "events"), Target(topic), self.profile.name)
+            self.events = Bundler(self._context.stores, template, origin.job)
+        return self.events.add(topic, step, event.data, events.key_of(key, event.data), headers, due)
+
+    def call_results(self) -> Iterator[tuple[int, Any]]:
+        source = self._context.source(self._message)
+        if not source or not source.results_of:
+            raise UsageError("job.results() is for the on_complete of a route with results = true")
+        return self._read_results(source.results_of)
+
+    def _read_results(self, fanout_id: str) -> Iterator[tuple[int, Any]]:
+        counter = 0
+        while page := self._ledger.results(fanout_id, counter):
+            for counter, value in page:
+                yield counter, json.decode(value)
+
+    @property
+    def has_files(self) -> bool:
+        """Whether making its plan has to read or write any that the handler has filled."""
+        return bool(self.sheets or (self.events and self.events.has_scratch_files))
+
+    def discard_files(self) -> None:
+        if self.events:
+            self.events.discard()
         for sheet, file in self.sheets:
             with suppress(OSError):
                 sheet.close()
@@ -120,13 +160,13 @@ class StepView:
     def origin(self) -> Origin:
         context, message = self._context, self._message
         origin = Origin(context.partition.job_id(message), context.partition.run_id(message), key=message.key)
-        if traceparent := dict(message.headers).get("traceparent"):
-            origin.traceparent = traceparent[:200].decode(errors="replace")
+        origin.trace = trace_of(message.headers)
         parent = context.replay
         if source := context.source(message):
             origin.depth, origin.role = source.depth, "alert" if source.role == "alert" else "call"
             is_keyed_event = not source.target.group and source.lanes == 1
-            origin.key = source.key if source.carries_key or is_keyed_event else None
+            if source.form != "bundle":
+                origin.key = source.key if source.carries_key or is_keyed_event else None
             if not parent and source.target.group == context.partition.group:
                 parent = source
         if parent:

@@ -1,16 +1,21 @@
 """What a handler gets."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, BinaryIO, TextIO, TypeVar
 
 from msgspec import Struct
-from pydantic import BaseModel
+from pydantic import ValidationError
+from typing_extensions import TypeForm
 
 from tokenbus.consumers.context import StepView
 from tokenbus.consumers.payload import Payload
+from tokenbus.consumers.runner import parsing
 from tokenbus.consumers.runner.attempt import Attempt
 from tokenbus.contracts.errors import UsageError
+from tokenbus.contracts.events import Data, Event, HeaderValues, Key
 from tokenbus.contracts.messages import Headers, Message
+from tokenbus.producers.events import Delay, Time
 from tokenbus.producers.recode import text_reader
 
 if TYPE_CHECKING:
@@ -19,7 +24,7 @@ if TYPE_CHECKING:
 
     from tokenbus.consumers.runner.transaction import Transaction
 
-Model = TypeVar("Model", bound=BaseModel)
+T = TypeVar("T")
 
 
 def _text(data: bytes) -> str:
@@ -99,6 +104,16 @@ class Job(Struct, eq=False, gc=False):
         return self._message.headers
 
     @property
+    def type(self) -> str | None:
+        """The event's type, also of another client's CloudEvent; None if it was given none."""
+        return self._message.type
+
+    @property
+    def tombstone(self) -> bool:
+        """Whether the record has no value at all, as opposed to an empty one."""
+        return Payload(self._message, self._attempt.context).is_tombstone
+
+    @property
     def timestamp(self) -> datetime:
         return self._message.time
 
@@ -124,11 +139,41 @@ class Job(Struct, eq=False, gc=False):
         with self.open() as stream:
             return stream.read()
 
-    def parse(self, model: type[Model]) -> Model:
-        """The payload as JSON, validated by a pydantic model."""
-        return model.model_validate_json(
-            self.read().decode(self._attempt.context.step.encoding).removeprefix("\ufeff")
-        )
+    def parse(self, model: TypeForm[T]) -> T:
+        """The payload as JSON, validated by pydantic as a model, a union of models or any other type.
+
+        A tombstone counts as null. A misfit that the handler does not catch rejects the job.
+        """
+        text = self.read().decode(self._attempt.context.step.encoding).removeprefix("\ufeff")
+        try:
+            parsed: T = parsing.adapter(model).validate_json("null" if not text and self.tombstone else text)
+        except ValidationError as error:
+            self._attempt.misfit = error
+            raise
+        return parsed
+
+    def publish(
+        self,
+        topic: str,
+        data: Data = None,
+        *,
+        key: Key = None,
+        headers: HeaderValues | None = None,
+        type: str | None = None,
+        delay: Delay = None,
+        at: Time = None,
+    ) -> str:
+        """Record an event, which is sent once if this attempt succeeds. Gives the id of its run.
+
+        Its key is the job's own, unless one is given.
+        """
+        with self._attempt.context.publishing:  # a handler may publish from threads of its own
+            self._attempt.refuse_if_ended()
+            return self.step.publish(topic, Event(data, key=key, headers=headers, type=type), delay, at)
+
+    def results(self) -> Iterator[tuple[int, Any]]:
+        """For the `on_complete` of a route with `results = true`: each call's counter and value, in order."""
+        return self.step.call_results()
 
     def output(self) -> TextIO:
         """Open a new sheet for the routes with `content = "output"`."""

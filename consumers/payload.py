@@ -32,6 +32,9 @@ class Payload:
     def backup(self) -> str | None:
         return None if self._is_chunk() else self._message.payload
 
+    def header(self, name: str) -> bytes | None:
+        return self._message.header(name)
+
     def _is_chunk(self) -> bool:
         source = self._context.source(self._message) if self._message.payload else None
         return source is not None and source.form == "chunks"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 from urllib.parse import quote, unquote
 
 from pydantic import Field, PrivateAttr, model_validator
@@ -57,6 +57,8 @@ class Config(Settings):
     """How long finished messages and runs are kept."""
     alert: str | None = None
     """The alert profile of every profile that names none."""
+    outboxes: list[str] = Field(default=[])
+    """The connections in whose transactions `publish(db=…)` may write events. Workers watch them."""
     kafka: Kafka = Field(default_factory=Kafka)
     """Partitions, replication, TLS and SASL."""
     connections: dict[str, str] = Field(default={}, repr=False)
@@ -66,6 +68,9 @@ class Config(Settings):
 
     _root: Path = PrivateAttr(default_factory=Path.cwd)
     _home: Path | None = PrivateAttr(default=None)
+
+    is_sandboxed: ClassVar[bool] = False
+    """A test's project, whose jobs wait for no retry."""
 
     @property
     def root(self) -> Path:
@@ -141,7 +146,18 @@ class Config(Settings):
         if profile.mongo_import:
             yield from import_steps(profile.mongo_import, name, topic, step)
         else:
-            yield step(connections=[profile.transaction] if profile.transaction else [])
+            connections = [profile.transaction] if profile.transaction else []
+            yield step(connections=connections, has_results=name in self._kept_results)
+
+    @cached_property
+    def _kept_results(self) -> set[str | None]:
+        return {route.target for each in self.profiles.values() for route in each.routes if route.results}
+
+    @cached_property
+    def unbundled_topics(self) -> set[str | None]:
+        """The topics on which a route's event has to keep its order with other fan-outs of its key."""
+        routes = [route for profile in self.profiles.values() for route in profile.routes]
+        return {*self.by_topic, *(route.topic for route in routes if route.parameters and route.key)}
 
     def step(self, name: str) -> Step:
         if name not in self.steps:
@@ -203,6 +219,10 @@ class Config(Settings):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         self._known(self.alert, "alert", "profile", self.profiles)
+        for name in self.outboxes:
+            self._known(name, "outboxes", "connection", self.connections)
+            if self.connections[name].startswith("mongodb"):
+                raise ValueError(f'outboxes: "{name}" is MongoDB, and an outbox is a table in a SQL database')
         groups: dict[str, str] = {}
         for name, profile in self.profiles.items():
             where = f"profiles.{name}"

@@ -7,9 +7,11 @@ from msgspec import Struct, field, json
 
 from tokenbus.contracts.profile import Step
 
-Form = Literal["single", "tokens", "chunks", "event", "lines"]
-"""One call; a call per token; a call per chunk of the payload; one value; or a value per line."""
+Form = Literal["single", "tokens", "chunks", "event", "lines", "bundle"]
+"""One call; a call per token; a call per chunk; one value; a value per line; or events of any keys."""
 Role = Literal["call", "completion", "alert", "closing", "replay"]
+LONE_RUN = "event-"
+"""How the id of a run starts that is one event, which the ledger does not list."""
 
 
 def derive_id(*parts: object) -> str:
@@ -86,6 +88,12 @@ class FanOut(Struct, kw_only=True, omit_defaults=True):
     """The key is an event's, which routes with no tokens pass on."""
     ordered: bool = True
     lanes: int = 1
+    is_streamed: bool = False
+    """It is sent in turn with its topic's other streamed fan-outs, whatever their keys."""
+    due: float = 0
+    """For a delayed one: when it is to start."""
+    is_delayed_bundle: bool = False
+    """Its entries are not sent, but stored as delayed events."""
 
     variables: bytes = b"{}"
     lists: dict[str, Listed] = {}
@@ -96,6 +104,9 @@ class FanOut(Struct, kw_only=True, omit_defaults=True):
 
     waited_for: bool = False
     on_complete: Target | None = None
+    keeps_results: bool = False
+    results_of: str | None = None
+    """For an on_complete: the fan-out whose results it may read."""
     finalizer: "FanOut | None" = field(default=None, name="closer")
     """A job to run once when the root fan-out has ended, before its on_complete."""
     finalizes: str | None = field(default=None, name="closes")
@@ -120,6 +131,11 @@ class FanOut(Struct, kw_only=True, omit_defaults=True):
         if self.counter_variable:
             values[self.counter_variable] = counter
         return values
+
+    @property
+    def is_lone(self) -> bool:
+        """Whether it is the one event of its run, and was given no id by which it could come again."""
+        return self.run == LONE_RUN + self.id
 
     @property
     def files(self) -> list[str]:
@@ -147,7 +163,7 @@ class Leg(Struct, kw_only=True, omit_defaults=True):
     error: str | None = None
 
 
-class Plan(Struct, kw_only=True):
+class Plan(Struct, kw_only=True, omit_defaults=True):
     """What follows a finished handler."""
 
     version: int = 1
@@ -156,6 +172,10 @@ class Plan(Struct, kw_only=True):
     """The job's transaction was rolled back, so only its on_error routes run."""
     results: bytes | None = None
     """For a finalizer: the variables that it set, for its root fan-out's on_complete."""
+    events: list[FanOut] = []
+    """What the handler has published."""
+    returned: bytes | None = None
+    """What the handler has returned, as JSON, if the job's route keeps that."""
 
 
 class Answer(Struct):

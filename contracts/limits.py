@@ -11,3 +11,9 @@ ROUTE_DEPTH = 1000
 PROJECT_FILE_BYTES = 4 * 1024 * 1024
 ERROR_CHARACTERS = 2000
 TRACEBACK_CHARACTERS = 16_000
+RESULT_BYTES = 64 * 1024
+TYPE_CHARACTERS = 255
+DELAY_SECONDS = 3660 * 86_400
+"""About ten years, for a delay and for the wait of a `Retry`."""
+BUNDLE_BYTES = 1024 * 1024
+"""A bundle of events up to this size stays in the ledger; a larger one goes to the payload store."""

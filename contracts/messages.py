@@ -1,33 +1,44 @@
 """Messages: CloudEvents in binary mode on the bus, and the form in which the ledger queues them."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from enum import IntEnum
 from functools import lru_cache
 from typing import Any, Protocol
 from urllib.parse import quote, unquote
 
-from msgspec import Struct, json
+from msgspec import DecodeError, Struct, json
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tokenbus.contracts import limits
 from tokenbus.contracts.described import describe_fields
 from tokenbus.contracts.errors import DataError
-from tokenbus.contracts.fanout import FanOut, derive_id
+from tokenbus.contracts.events import Entry
+from tokenbus.contracts.fanout import LONE_RUN, FanOut, derive_id
 from tokenbus.contracts.text import printable
 
 CALL_TYPE = b"tokenbus.call.v1"
 EVENT_TYPE = b"tokenbus.event.v1"
 OWN_HEADERS = frozenset({"ce_specversion", "ce_type", "ce_source", "ce_id", "ce_sequence"})
+_ENVELOPE = OWN_HEADERS - {"ce_type"}
+TRACE_HEADERS = ("traceparent", "tracestate")
+_IN_A_CALL = {"ce_type": "ce_eventtype", "content-type": "ce_payloadtype"}
+"""A call's own type and content type are those of its JSON, so those of its payload go by these names."""
+_FROM_A_CALL = {there: here for here, there in _IN_A_CALL.items()}
+_STRUCTURED = b"application/cloudevents+json"
+BUNDLE_LANES = 10_000
+"""A bundle has a lane for each partition, numbered from here."""
+STREAM_KEY = b"\xffstream\xff"
+"""The outbox's key for a topic's streamed fan-outs."""
 SINGLE_KEY = b"single_instance"
-LONE_RUN = "event-"
-"""How the id of a run starts that is one event, of which the ledger keeps no record."""
 
 Headers = Sequence[tuple[str, bytes | None]]
 Outgoing = tuple[bytes | None, bytes | None, Headers]
 """A record to send: key, value, headers."""
 
+_NO_COUNTER = "it names no fan-out or no counter"
 _YEAR_9999 = 253_402_214_400
 _SOURCE = re.compile(rb"/tokenbus/([\w%.~-]{1,2400})(?:/([0-9a-f]{20})/(\d{1,5}))?")
 _LIST = re.compile(rb"([0-9a-f]{20})-")
@@ -62,6 +73,10 @@ class Kind(IntEnum):
     UNREADABLE = 2
     LOSS = 3
     """No record, but the report that some are gone."""
+
+
+class _Structured(Struct):
+    type: str
 
 
 class Message(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -108,6 +123,35 @@ class Message(Struct, array_like=True, omit_defaults=True, gc=False):
     def token(self) -> Any:
         return json.decode(self.value).get("token") if self.kind == Kind.CALL and self.value else None
 
+    def has_moved(self, partition: int) -> bool:
+        """Tell whether it is a bundle's event that another client has copied to another partition."""
+        return self.lane >= BUNDLE_LANES and self.lane != BUNDLE_LANES + partition
+
+    def as_foreign(self) -> "Message":
+        """The same record as another client's event, whose counter tells nothing."""
+        return Message(self.offset, self.timestamp, self.key, self.value, self.headers)
+
+    def header(self, name: str) -> bytes | None:
+        return next((value for each, value in reversed(self.headers) if each == name), None)
+
+    def is_for(self, types: Collection[str]) -> bool:
+        """Tell whether a profile with these `types` runs it."""
+        if not types or self.problem:
+            return True
+        # An event that is too large for a record travels as a call, but has a type.
+        is_event = self.kind == Kind.EVENT or self.header("ce_type") is not None
+        return not is_event or self.type in types
+
+    @property
+    def type(self) -> str | None:
+        """The type that its publisher gave it, as a CloudEvent in binary or in structured mode."""
+        if name := self.header("ce_type"):
+            return None if name == EVENT_TYPE else name.decode(errors="surrogateescape")
+        if (self.header("content-type") or b"").startswith(_STRUCTURED):
+            with suppress(DecodeError, RecursionError, UnicodeError):
+                return json.decode(self.value or b"", type=_Structured).type
+        return None
+
     def refused(self, why: str) -> "Message":
         """The same record as a dead letter: it belongs to no run, and holds no key."""
         problem = f"the message at offset {self.offset} cannot be read: {printable(why)}"
@@ -125,14 +169,28 @@ def key_bytes(key: str | bytes) -> bytes:
     return data
 
 
-def _envelope(kind: bytes, run: str, lane: str = "") -> list[tuple[str, bytes | None]]:
+def trace_of(headers: Headers) -> list[tuple[str, bytes]]:
+    """Pick the headers that a job's follow-ups inherit."""
+    return [(name, value[:512]) for name, value in headers if name in TRACE_HEADERS and value]
+
+
+def _envelope(kind: bytes, run: str, lane: str, headers: Headers) -> list[tuple[str, bytes | None]]:
+    """Put the CloudEvents attributes before a record's other headers, which may give it another type."""
     source = f"/tokenbus/{quote(run, safe='')}{lane}".encode()
-    return [("ce_specversion", b"1.0"), ("ce_type", kind), ("ce_source", source)]
+    for name, _ in headers:
+        if name == "ce_type":
+            return [("ce_specversion", b"1.0"), ("ce_source", source), *headers]
+    return [("ce_specversion", b"1.0"), ("ce_type", kind), ("ce_source", source), *headers]
 
 
-def lone_event(run: str, key: bytes | None, value: bytes, headers: Headers) -> Outgoing:
+def lone_event(run: str, key: bytes | None, value: bytes | None, headers: Headers) -> Outgoing:
     """An event that stands for itself, with no row in the ledger."""
-    return key, value, [*_envelope(EVENT_TYPE, run), ("ce_id", run.encode()), *headers]
+    return key, value, [*_envelope(EVENT_TYPE, run, "", headers), ("ce_id", run.encode())]
+
+
+def outbox_key(fanout: FanOut) -> bytes | None:
+    """The key by which a new fan-out keeps its order in the outbox, if any."""
+    return STREAM_KEY if fanout.is_streamed else shared_key(fanout)
 
 
 def shared_key(fanout: FanOut) -> bytes | None:
@@ -150,10 +208,11 @@ def lane_key(fanout: FanOut, lane: int) -> bytes | None:
 def encode(fanout: FanOut, lane: int, counters: range, items: list[bytes]) -> Iterator[Outgoing]:
     """The records of one lane, from counters with their tokens (as JSON) or values."""
     is_call = fanout.form not in ("event", "lines")
-    shared = [
-        *_envelope(CALL_TYPE if is_call else EVENT_TYPE, fanout.run, f"/{fanout.id}/{lane}"),
-        *fanout.headers,
-    ]
+    if is_call:
+        renamed = [(_IN_A_CALL.get(name, name), value) for name, value in fanout.headers]
+        shared = _envelope(CALL_TYPE, fanout.run, f"/{fanout.id}/{lane}", renamed)
+    else:
+        shared = _envelope(EVENT_TYPE, fanout.run, f"/{fanout.id}/{lane}", fanout.headers)
     key, name = lane_key(fanout, lane), (fanout.list_id or fanout.id).encode() + b"-"
     numbers = json.encode(list(counters))[1:-1].split(b",")
     if is_call:
@@ -168,6 +227,17 @@ def encode(fanout: FanOut, lane: int, counters: range, items: list[bytes]) -> It
         (key, item, [*shared, ("ce_id", name + number), ("ce_sequence", number.zfill(12))])
         for number, item in zip(numbers, values, strict=True)
     )
+
+
+def encode_entries(
+    fanout: FanOut, lane: int, counters: Iterable[int], entries: Iterable[Entry]
+) -> Iterator[Outgoing]:
+    """The records of one lane of a bundle."""
+    place, name = f"/{fanout.id}/{lane}", (fanout.list_id or fanout.id).encode()
+    for counter, entry in zip(counters, entries, strict=True):
+        headers = _envelope(EVENT_TYPE, entry.run or fanout.run, place, entry.headers)
+        headers += ("ce_id", b"%s-%d" % (name, counter)), ("ce_sequence", b"%012d" % counter)
+        yield entry.key, entry.value, headers
 
 
 def decode(records: Iterable[Record]) -> list[Message]:
@@ -198,27 +268,46 @@ def _source(source: bytes, id_start: bytes) -> tuple[str, str | None, int, str |
 def _with_headers(record: Record) -> Message:
     message = Message(record.offset, record.timestamp, record.key, record.value, record.headers)
     headers = dict(record.headers)
-    kind = headers.get("ce_type") or b""
+    kind, source = headers.get("ce_type") or b"", headers.get("ce_source") or b""
     if not kind.startswith(b"tokenbus."):
+        if kind and source.startswith(b"/tokenbus/") and not _read_origin(message, headers):
+            message.headers = [each for each in record.headers if each[0] not in _ENVELOPE]
         return message
     if kind not in (CALL_TYPE, EVENT_TYPE):
         return message.refused(f"this release knows no type {kind[:100].decode(errors='replace')}")
-    if not (source := _source(headers.get("ce_source") or b"", (headers.get("ce_id") or b"")[:21])):
-        return message.refused("its ce_source names no run")
-    message.run, message.fanout, message.lane, message.list_id = source
-    if message.fanout or kind == CALL_TYPE:
-        sequence = headers.get("ce_sequence") or b""
-        if not (message.fanout and sequence.isdigit() and len(sequence) < 19):
-            return message.refused("it names no fan-out or no counter")
-        message.counter = int(sequence)
+    if fault := _read_origin(message, headers) or (kind == CALL_TYPE and _read_call(message)):
+        return message.refused(fault)
     if kind == CALL_TYPE:
-        try:
-            call = Call.model_validate_json(record.value or b"")
-        except ValidationError as error:
-            first = error.errors()[0]
-            return message.refused(f"its data is no call: {first['msg']} {str(list(first['loc']))[:100]}")
-        if call.counter != message.counter:
-            return message.refused("its counter differs from its ce_sequence")
-        message.kind, message.payload = Kind.CALL, call.payload
-    message.headers = [header for header in record.headers if header[0] not in OWN_HEADERS]
+        kept = [each for each in record.headers if each[0] not in OWN_HEADERS and each[0] != "content-type"]
+        message.headers = [(_FROM_A_CALL.get(name, name), value) for name, value in kept]
+    else:
+        message.headers = [each for each in record.headers if each[0] not in OWN_HEADERS]
     return message
+
+
+def _read_origin(message: Message, headers: dict[str, bytes | None]) -> str | None:
+    """Fill in a message's run, fan-out and counter. Else leave it as it is, and tell why."""
+    if not (source := _source(headers.get("ce_source") or b"", (headers.get("ce_id") or b"")[:21])):
+        return "its ce_source names no run"
+    if source[1]:
+        sequence = headers.get("ce_sequence") or b""
+        if not (sequence.isdigit() and len(sequence) < 19):
+            return _NO_COUNTER
+        message.counter = int(sequence)
+    message.run, message.fanout, message.lane, message.list_id = source
+    return None
+
+
+def _read_call(message: Message) -> str | None:
+    """Make a message a call. Else tell why it is none."""
+    if not message.fanout:
+        return _NO_COUNTER
+    try:
+        call = Call.model_validate_json(message.value or b"")
+    except ValidationError as error:
+        first = error.errors()[0]
+        return f"its data is no call: {first['msg']} {str(list(first['loc']))[:100]}"
+    if call.counter != message.counter:
+        return "its counter differs from its ce_sequence"
+    message.kind, message.payload = Kind.CALL, call.payload
+    return None

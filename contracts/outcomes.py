@@ -6,6 +6,7 @@ An outcome holds all that is needed to apply it, so a worker with another projec
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.fanout import Plan, Target
@@ -40,6 +41,9 @@ class FailurePolicy(Struct, array_like=True):
         continues = step.on_failure == "continue"
         return cls(step.name, step.owner, step.retries, step.retry_delay, continues, bool(step.batch), alert)
 
+    def without_retries(self) -> "FailurePolicy":
+        return replace(self, retries=0)
+
     def delay(self, failures: int) -> float:
         """Give the seconds to wait after this many failures in a row."""
         return float(min(self.retry_delay * 2 ** min(failures - 1, 60), _LONGEST_RETRY_DELAY))
@@ -73,6 +77,16 @@ class Failed(_Outcome, tag=2):
     policy: FailurePolicy
 
 
+class Deferred(_Outcome, tag=4):
+    """The handler has raised `Retry`. The job runs again and spends no retry, until `retry_for` is over."""
+
+    after: float
+    retry_for: float
+    waits: bool
+    """False in a sandbox, where the time only counts toward `retry_for`."""
+    policy: FailurePolicy
+
+
 class Interrupted(_Outcome, tag=3):
     """The attempt was cut short through no known fault of its job, which runs again and spends no retry."""
 
@@ -81,4 +95,4 @@ class Interrupted(_Outcome, tag=3):
     """If the job may be the cause: the most jobs that its process may run at once, itself included."""
 
 
-Outcome = Done | Routing | Failed | Interrupted
+Outcome = Done | Routing | Failed | Deferred | Interrupted

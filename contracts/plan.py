@@ -29,7 +29,7 @@ def follow(plan: Plan, send: Callable[[FanOut], Answer | None]) -> Verdict:
         counters.pop(leg.counter or "", None)
         failure = Verdict(leg.error) if leg.error else None
         for fanout in leg.fanouts:
-            answer = send(replace(fanout, overrides=counters.copy()))
+            answer = send(replace(fanout, overrides=counters.copy()) if counters else fanout)
             if answer is None:
                 return Verdict(waits_for=fanout.id)
             if leg.counter and fanout.total:
@@ -60,7 +60,7 @@ def _is_due(leg: Leg, ended: dict[str | None, str], void: bool) -> bool:
 
 def cannot_succeed(plan: Plan) -> bool:
     """Whether a route is in error even if every call should succeed."""
-    return follow(plan, lambda _: Answer()).error is not None
+    return any(leg.error for leg in plan.legs) and follow(plan, lambda _: Answer()).error is not None
 
 
 def has_to_wait(plan: Plan) -> bool:

@@ -1,10 +1,8 @@
 """Profiles and their routes, as the project file holds them."""
 
 import codecs
-import sys
 from collections.abc import Callable
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -16,8 +14,12 @@ from pydantic import (
     model_validator,
 )
 
+from tokenbus.contracts import limits
 from tokenbus.contracts.described import describe_fields
+from tokenbus.contracts.functions import reference_to
 from tokenbus.contracts.mongo import MongoImport
+from tokenbus.contracts.rate import Rate
+from tokenbus.contracts.schedule import Schedule, zone
 from tokenbus.contracts.text import suggestion
 from tokenbus.contracts.variables import PLACEHOLDER, called
 
@@ -29,6 +31,19 @@ Name = Annotated[str, StringConstraints(pattern=NAME)]
 Topic = Annotated[str, StringConstraints(pattern=TOPIC)]
 Function = Annotated[str, StringConstraints(pattern=r"^[\w.-]+:[\w.]+$")]
 Text = Annotated[str, StringConstraints(min_length=1)]
+if TYPE_CHECKING:  # what may be given; validation makes text and a number of them
+    FunctionOrName = str | Callable[..., Any]
+    Size = int | str
+else:
+    FunctionOrName, Size = Function, ByteSize
+
+
+def check_event_type(name: object) -> None:
+    """Raise ValueError unless a user's event may have this type."""
+    if not (isinstance(name, str) and 0 < len(name) <= limits.TYPE_CHARACTERS and name.isprintable()):
+        raise ValueError(f"an event's type takes 1 to {limits.TYPE_CHARACTERS} printable characters")
+    if name.startswith("tokenbus."):
+        raise ValueError(f'the type "{name}" begins with "tokenbus.", which is kept for Tokenbus\'s own')
 
 
 class Settings(BaseModel):
@@ -69,6 +84,8 @@ class Route(Settings):
     """Fan-outs of one key run one after another. It may hold `{name}` variables."""
     on_complete: str | None = None
     """A profile to call once, when every call and all that follows from it is done or skipped."""
+    results: bool = False
+    """Keep what each call returns, for `job.results()` in `on_complete`."""
     on_success: str | None = None
     """Run only if this earlier route succeeded."""
     on_error: str | None = None
@@ -93,6 +110,8 @@ class Route(Settings):
             (self.topic and self.waits, "a route to a topic cannot be synchronous: nobody answers an event"),
             (self.lanes > 1 and self.msgtype != "persistent", 'lanes need msgtype = "persistent"'),
             (self.lanes > 1 and not self.parameters, "lanes need a token list; set parameters"),
+            (self.results and not self.on_complete, "results are kept for on_complete; name that profile"),
+            (self.results and self.topic, "nobody answers an event, so a route to a topic has no results"),
             (self.key and not self.ordered, "asynchronous calls run in any order, so they take no key"),
             (self.counter and len(own) == 1 and self.parameters, "counter and parameters must differ"),
             (in_key & own, "a key is the same for all calls, so it cannot hold the token or the counter"),
@@ -116,7 +135,7 @@ class FinalizedRoute(Route):
 class Profile(Settings):
     """A named step: a Python handler or a MongoDB import, then its routes."""
 
-    handler: Function | None = None
+    handler: FunctionOrName | None = None
     """A plain or async function of a Job, as `module:function`."""
     mongo_import: MongoImport | None = None
     """Import a MongoDB collection, in place of a handler."""
@@ -126,11 +145,21 @@ class Profile(Settings):
     """Topics to read besides the profile's own, named as Kafka has them."""
     start: Start = "earliest"
     """Where a new subscription begins: "earliest", "latest", or "group:NAME" for a Kafka group's offsets."""
+    types: list[Text] = []
+    """Run jobs only for events of these types, and for calls. Default: for all events."""
+    schedule: str | None = None
+    """A cron line, or an interval such as "every 30s". Workers start one run for each tick."""
+    timezone: str = "UTC"
+    """The zone of the cron line, such as "Europe/Berlin"."""
+    rate_limit: str | None = None
+    """The most attempts across all workers, evenly spaced, such as "10/s", "30/m" or "500/h"."""
+    max_running: int | None = Field(default=None, ge=1, le=1_000_000)
+    """The most handlers at work at once, across all workers."""
     batch: int | None = Field(default=None, ge=1, le=100_000)
     """The handler gets a list of up to this many jobs."""
     concurrency: int = Field(default=1, ge=1, le=10_000)
     """The jobs at once in one process: tasks for an async handler, threads for a plain one."""
-    lifespan: Function | None = None
+    lifespan: FunctionOrName | None = None
     """A context manager, as `module:function`, that each process enters once. It gives `job.state`."""
     group: Name | None = None
     """Names the profile's topic and consumer group. Default: the profile's name."""
@@ -142,7 +171,7 @@ class Profile(Settings):
     """Give all the profile's jobs one key."""
     unpack: bool = False
     """Decompress the payload before the handler sees it."""
-    unpack_limit: ByteSize | None = Field(default=None, gt=0)
+    unpack_limit: Size | None = Field(default=None, gt=0)
     """What an archive may unpack to. Default: 1 GB, or 200 times its size if that is more."""
     encoding: str = "utf-8"
     """The encoding of the profile's payload and output."""
@@ -152,6 +181,8 @@ class Profile(Settings):
     """How often a failed job runs again by itself."""
     retry_delay: float = Field(default=1, ge=0, le=86_400)
     """The seconds before the first retry. The wait doubles each time."""
+    retry_for: float = Field(default=86_400, ge=0, le=limits.DELAY_SECONDS)
+    """The seconds for which a job may go on raising `Retry`."""
     on_failure: Literal["hold", "continue"] = "hold"
     """Whether a job that has spent its retries holds its key, or is kept as a dead letter."""
     alert: str | None = None
@@ -160,20 +191,40 @@ class Profile(Settings):
     """The seconds for which a job stays with a worker that the ledger does not hear from."""
     timeout: float | None = Field(default=None, gt=0)
     """The seconds after which a handler is stopped and its job fails."""
-    memory_limit: ByteSize | None = Field(default=None, gt=0)
+    memory_limit: Size | None = Field(default=None, gt=0)
     """The resident memory, such as "2GB", at which a handler is stopped and its job fails."""
 
     @field_validator("handler", "lifespan", mode="before")
     @classmethod
     def _name_function(cls, value: str | Callable[..., Any] | None) -> Any:
-        if not callable(value):
-            return value
-        module, name = value.__module__, getattr(value, "__qualname__", "<object>")
-        if module == "__main__":
-            module = Path(getattr(sys.modules[module], "__file__", "<prompt>")).stem
-        if "<" in module + name:
-            raise ValueError("it runs in another process, so it must be a module's top-level function")
-        return f"{module}:{name}"
+        return reference_to(value) if callable(value) else value
+
+    @field_validator("types")
+    @classmethod
+    def _users_types(cls, types: list[str]) -> list[str]:
+        for each in types:
+            check_event_type(each)
+        return types
+
+    @field_validator("schedule")
+    @classmethod
+    def _has_ticks(cls, rule: str | None) -> str | None:
+        if rule is not None:
+            Schedule(rule, "UTC").check()
+        return rule
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        zone(name)
+        return name
+
+    @field_validator("rate_limit")
+    @classmethod
+    def _is_rate(cls, text: str | None) -> str | None:
+        if text is not None:
+            Rate.parse(text)
+        return text
 
     @field_validator("encoding")
     @classmethod
@@ -213,6 +264,8 @@ class Profile(Settings):
             raise ValueError("an import takes neither batch nor transaction; its target is its database")
         if self.mongo_import and (self.concurrency > 1 or self.lifespan):
             raise ValueError("an import takes neither concurrency nor lifespan; lanes sets its loads at once")
+        if self.timezone != "UTC" and not self.schedule:
+            raise ValueError("timezone is that of a schedule; set one, or leave it out")
         if self.batch and any(route.waits for route in self.routes):
             raise ValueError("a batch cannot wait for a synchronous route; leave out one of them")
         return self
@@ -220,6 +273,12 @@ class Profile(Settings):
 
 class Step(Profile):
     """A profile as the engine runs it. A built-in job, such as an import, may be several steps."""
+
+    if TYPE_CHECKING:
+        handler: str | None
+        lifespan: str | None
+        unpack_limit: int | None
+        memory_limit: int | None
 
     name: str
     owner: str
@@ -236,6 +295,17 @@ class Step(Profile):
     """Why its jobs must not be replayed."""
     is_internal: bool = False
     """Only its profile's other steps call it, and its refusal is only of a replay by itself."""
+    has_results: bool = False
+    """A route keeps what its handler returns."""
+
+    @property
+    def rate(self) -> Rate | None:
+        return Rate.parse(self.rate_limit) if self.rate_limit else None
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether its attempts need the ledger's permission to start."""
+        return bool(self.rate_limit or self.max_running)
 
     @property
     def has_internal_routes(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-RunState = Literal["running", "held", "done", "cancelled", "published"]
+RunState = Literal["delayed", "running", "paused", "held", "done", "cancelled", "published"]
 
 
 class Report(BaseModel):
@@ -61,6 +61,10 @@ class RunStatus(Report):
     id: str
     state: RunState
     """`published` is a lone event, which only its subscribers follow."""
+    due: datetime | None = None
+    """When a delayed event joins its key's order."""
+    paused: list[str] = []
+    """The paused profiles that it waits for."""
     started: datetime | None = None
     ended: datetime | None = None
     steps: list[StepProgress] = []
@@ -73,12 +77,22 @@ class RunStatus(Report):
 
     @property
     def ok(self) -> bool:
-        return self.state in ("done", "published")
+        return self.state in ("done", "published", "delayed")
 
     @property
     def cause(self) -> str | None:
         """The one error to tell. A failed call also fails those who wait for it, with a longer message."""
         return min((failure.error for failure in self.failures), key=len, default=None)
+
+
+class ScheduleStatus(Report):
+    rule: str
+    timezone: str
+    next_tick: datetime
+    """It lies in the past while no worker runs, or the last run is unfinished."""
+    last_run: str | None
+    is_blocked: bool
+    """The last run has failed, so no other starts until that is retried, skipped or cancelled."""
 
 
 class GroupStatus(Report):
@@ -96,22 +110,28 @@ class GroupStatus(Report):
     """The oldest of the failed jobs."""
     replaying: str | None = None
     """The replay that the group's newer work waits for."""
+    paused: bool = False
+    schedule: ScheduleStatus | None = None
+    """None also until a worker has taken the schedule up."""
 
 
 class Status(Report):
     runs: list[RunStatus]
     groups: list[GroupStatus]
     failed: int = 0
-    """The fan-outs that the bus has refused and that belong to no profile, since `publish` made them."""
+    """The failed jobs and refusals of all these groups, and the refused publications that belong to none."""
     failures: list[Failure] = []
-    """The oldest of those."""
+    """The oldest of each."""
+    delayed: int = 0
+    """The events whose time has not come."""
     warnings: list[str] = []
     outage: str | None = None
     """Why the report is not whole."""
 
     @property
     def ok(self) -> bool:
-        return not self.outage and not self.failed and not any(group.failed for group in self.groups)
+        is_blocked = any(group.schedule and group.schedule.is_blocked for group in self.groups)
+        return not (self.outage or self.failed or is_blocked)
 
 
 class Replay(Report):

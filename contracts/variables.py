@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import msgspec
+from pydantic import BaseModel
 
 from tokenbus.contracts import limits
 from tokenbus.contracts.errors import DataError
@@ -53,6 +54,19 @@ def pack(variables: Mapping[str, Any]) -> bytes:
         raise DataError(
             f"the variables take {len(data):,} bytes, and the limit is {limits.VARIABLES_BYTES:,}; "
             f'the largest is "{largest}": hand it on as a token list or through job.output()'
+        )
+    return data
+
+
+def pack_result(value: Any) -> bytes:
+    """What a handler has returned, as JSON within the limit."""
+    if isinstance(value, BaseModel):
+        value = value.model_dump(mode="json", by_alias=True)
+    data = to_json(value, "the handler's result")
+    if len(data) > limits.RESULT_BYTES:
+        raise DataError(
+            f"the handler's result takes {len(data):,} bytes, and the limit is {limits.RESULT_BYTES:,}; "
+            "store the data elsewhere, and return where it is"
         )
     return data
 

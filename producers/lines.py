@@ -1,10 +1,13 @@
 """Read the lines of a `--tokens` or `--lines` input."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
+from msgspec import DecodeError, json
+
 from tokenbus.contracts.errors import DataError
+from tokenbus.contracts.text import suggestion
 from tokenbus.producers.recode import Decoder, WrongEncoding
 from tokenbus.producers.unpack import unpacked
 
@@ -25,6 +28,26 @@ def read_lines(stream: BinaryIO, encoding: str | None, what: str) -> Iterator[li
         if isinstance(error, WrongEncoding) and not encoding:
             raise DataError(f"{what}: {error.cause}; save the file as UTF-8") from None
         raise DataError(f"{what}: {error}") from None
+
+
+def with_keys(lines: Iterable[bytes], field: str, what: str) -> Iterator[tuple[bytes, str]]:
+    """Give each line of JSON with the text or whole number at a dotted path in it."""
+    names = field.split(".")
+    for number, line in enumerate(lines, 1):
+        where = f"{what}, event {number:,}"
+        try:
+            value = json.decode(line)
+        except (DecodeError, RecursionError) as error:
+            raise DataError(f"{where}: a key field needs a JSON object on each line; {error}") from None
+        for name in names:
+            if not isinstance(value, dict) or name not in value:
+                hint = suggestion(name, value) if isinstance(value, dict) else ""
+                raise DataError(f'{where}: it has no field "{field}"{hint}')
+            value = value[name]
+        if isinstance(value, bool) or not isinstance(value, str | int):
+            shown = json.encode(value).decode()[:100]
+            raise DataError(f'{where}: a key is text or a whole number, and "{field}" is {shown}')
+        yield line, str(value)
 
 
 def _plain(stream: BinaryIO) -> BinaryIO:

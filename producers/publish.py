@@ -1,22 +1,20 @@
 """`publish`: from what a user hands in to messages on the bus."""
 
 import asyncio
-import io
 import os
 import random
-import re
 import secrets
 import shlex
 import shutil
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import IO, Any, BinaryIO, cast
+from itertools import chain
+from typing import IO, Any
 
 from msgspec.structs import replace
-from pydantic import BaseModel
 
 from tokenbus.backends import tracing
 from tokenbus.backends.bus import RefusedError
@@ -25,15 +23,16 @@ from tokenbus.backends.processes import Identity
 from tokenbus.backends.stores import Stores
 from tokenbus.contracts import limits, messages, variables
 from tokenbus.contracts.errors import DataError, OutageError, UsageError
-from tokenbus.contracts.fanout import FanOut, Target, derive_id, new_digest
-from tokenbus.contracts.profile import TOPIC
-from tokenbus.producers import spool
-from tokenbus.producers.lines import read_lines
+from tokenbus.contracts.events import TOMBSTONE, Data, Event, HeaderValues, Key
+from tokenbus.contracts.fanout import LONE_RUN, FanOut, Target, derive_id, new_digest
+from tokenbus.contracts.profile import Step
+from tokenbus.producers import events, spool
+from tokenbus.producers.bundler import Bundler, make_bundle, marked_as_event
+from tokenbus.producers.lines import read_lines, with_keys
 from tokenbus.producers.relay import Relay
 from tokenbus.producers.rounds import partition_of
+from tokenbus.producers.transactional import OutboxWriter
 
-Data = bytes | str | os.PathLike[str] | IO[bytes] | BaseModel | Mapping[str, Any] | list[Any] | None
-"""Bytes, text, a file's path, an open binary file, or something to write as JSON."""
 Tokens = Iterable[Any] | os.PathLike[str] | IO[bytes]
 """JSON values, text to cut at `;`, or a file with one token a line."""
 _DELAYED_KEYS_SECONDS, _LEDGER_OUTAGE_SECONDS = 1, 30
@@ -41,67 +40,61 @@ _DELAYED_KEYS_SECONDS, _LEDGER_OUTAGE_SECONDS = 1, 30
 
 @dataclass
 class Publication:
+    """The arguments of `publish`, or with `many` of `publish_many`."""
+
     topic: str
     data: Data = None
-    key: str | bytes | None = None
+    _: KW_ONLY
+    key: Key = None
     id: str | None = None
-    headers: Mapping[str, str | bytes] = field(default_factory=dict)
+    headers: HeaderValues = field(default_factory=dict)
     vars: Mapping[str, Any] = field(default_factory=dict)
     tokens: Tokens | None = None
     lines: bool = False
+    key_field: str | None = None
+    type: str | None = None
+    delay: events.Delay = None
+    at: events.Time = None
+    many: Iterable[Event] | None = None
     stored: bool = False
     """Store the payload however small it is, so that `backup_days` decides how long it stays."""
+
+    def check(self) -> None:
+        if not isinstance(self.id, str | None):
+            raise UsageError(f"an id must be text, not {type(self.id).__name__}")
+        if self.id is not None and not (0 < len(self.id) <= limits.ID_CHARACTERS and self.id.isprintable()):
+            raise UsageError(f"an id takes 1 to {limits.ID_CHARACTERS} printable characters")
+        if self.lines and self.tokens is not None:
+            raise UsageError("publish takes tokens or lines, not both")
+        if self.key_field and (not self.lines or self.key is not None):
+            raise UsageError("a key field gives each line its key, so it needs lines and takes no other key")
+        if self.data is TOMBSTONE and not self.is_one_event:
+            raise UsageError("a tombstone has no value, so it takes neither tokens nor lines")
+
+    @property
+    def is_one_event(self) -> bool:
+        return self.tokens is None and self.many is None and not self.lines
 
 
 def new_run_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(4)}"
 
 
-def opened(data: Any, encoding: str) -> AbstractContextManager[BinaryIO]:
-    if isinstance(data, os.PathLike):
-        try:
-            return open(data, "rb")
-        except OSError as error:
-            raise UsageError(f"cannot read {data}: {error.strerror}") from None
-    if isinstance(data, io.TextIOBase):
-        raise UsageError('open the file in binary mode ("rb"), or pass its path')
-    return (
-        nullcontext(cast(BinaryIO, data)) if hasattr(data, "read") else io.BytesIO(_as_bytes(data, encoding))
-    )
-
-
-def _as_bytes(data: Any, encoding: str) -> bytes:
-    if data is None or isinstance(data, bytes | bytearray | memoryview):
-        return bytes(data or b"")
-    if isinstance(data, BaseModel):
-        data = data.model_dump_json(by_alias=True)
-    elif not isinstance(data, str):
-        data = variables.to_json(data, "the data").decode()
+@contextmanager
+def _as_wrong_calls() -> Iterator[None]:
     try:
-        return str(data).encode(encoding)
+        yield
+    except DataError as error:
+        raise UsageError(str(error)) from None
     except UnicodeEncodeError as error:
-        raise DataError(f"the data does not fit the profile's encoding: {error}") from None
-
-
-def header_list(given: Mapping[str, str | bytes]) -> list[tuple[str, bytes]]:
-    if taken := messages.OWN_HEADERS.intersection(given):
-        raise UsageError(f'Tokenbus sets the header "{min(taken)}" itself')
-    if not all(isinstance(value, str | bytes) for value in given.values()):
-        raise UsageError("the value of a header must be text or bytes")
-    headers = {
-        name: v if isinstance(v, bytes) else v.encode(errors="surrogateescape") for name, v in given.items()
-    }
-    if (
-        size := sum(len(name.encode()) + len(value) for name, value in headers.items())
-    ) > limits.HEADERS_BYTES:
-        raise UsageError(f"the headers take {size:,} bytes, and the limit is {limits.HEADERS_BYTES:,}")
-    return list(headers.items())
+        raise UsageError(f"{error.object[:100]!r} is not valid text") from None
 
 
 class Publisher:
     def __init__(self, stores: Stores) -> None:
         self._stores, self._config = stores, stores.config
         self._relay = Relay(stores, f"publisher-{secrets.token_hex(6)}")
+        self._outboxes = OutboxWriter(stores)
         self._delayed_keys: dict[str, tuple[float, set[bytes]]] = {}
         """For each topic: until when this is trusted, and the keys that wait for a refused fan-out."""
 
@@ -111,62 +104,84 @@ class Publisher:
 
     async def publish(self, what: Publication, *, deliver: bool = True) -> str:
         """Gives the run's id. Without `deliver` the messages stay in the outbox, for a worker to send."""
-        try:
-            with tracing.publish_span(self._config, what.topic) as traceparent:
-                if traceparent:
-                    what.headers = {"traceparent": traceparent, **what.headers}
-                return await self._publish(what, deliver)
-        except DataError as error:
-            raise UsageError(str(error)) from None
-        except UnicodeEncodeError as error:
-            raise UsageError(f"{error.object[:100]!r} is not valid text") from None
-
-    async def _publish(self, what: Publication, deliver: bool) -> str:
-        step = self._config.step_on(what.topic)
-        if not step and not re.fullmatch(TOPIC, what.topic):
-            raise UsageError(f'"{what.topic[:300]}" is no topic name: use letters, digits, ".", "_" and "-"')
-        if what.topic == f"{self._config.prefix}_ledger":
-            raise UsageError(f'the topic "{what.topic}" is Tokenbus\'s own')
-        if not isinstance(what.id, str | None):
-            raise UsageError(f"an id must be text, not {type(what.id).__name__}")
-        if what.lines and what.tokens is not None:
-            raise UsageError("publish takes tokens or lines, not both")
-        if what.id is not None and not (0 < len(what.id) <= limits.ID_CHARACTERS and what.id.isprintable()):
-            raise UsageError(f"an id takes 1 to {limits.ID_CHARACTERS} printable characters")
-        key = None if what.key is None else messages.key_bytes(what.key)
-        headers = header_list(what.headers)
-        if isinstance(what.data, BaseModel | Mapping | list) and "content-type" not in what.headers:
-            headers.append(("content-type", b"application/json"))
-        target = Target.of(step) if step else Target(what.topic, backup_days=self._config.history_days)
-        partitions = await self._relay.partitions(target.topic)
-
-        in_memory = not isinstance(what.data, os.PathLike) and not hasattr(what.data, "read")
-        if in_memory and not (step or what.id or what.vars or what.lines) and what.tokens is None:
-            what.data = value = _as_bytes(what.data, "utf-8")
-            if len(value) <= limits.EVENT_BYTES and not (
-                key is not None and await self._is_delayed(target.topic, key)
-            ):
-                run = messages.LONE_RUN + secrets.token_hex(10)
-                partition = random.randrange(partitions) if key is None else partition_of(key, partitions)
-                await self._relay.send(
-                    target.topic, {partition: [messages.lone_event(run, key, value, headers)]}
-                )
+        with _as_wrong_calls(), tracing.publish_span(self._config, what.topic) as trace:
+            step, fanout = self._describe(what, trace)
+            partitions = await self._relay.partitions(fanout.target.topic)
+            if run := await self._send_alone(what, fanout, partitions):
                 return run
+            self._identify(what, fanout)
+            parts = await asyncio.to_thread(self._record, fanout, what, step)
+            if deliver and not fanout.due:
+                await self._deliver(parts[-1])
+            return fanout.run
 
-        run = what.id or new_run_id()
-        fanout = FanOut(
-            id=derive_id(self._stores.ledger.id, target.topic, run),
-            run=run,
-            target=target,
+    def publish_in(self, db: Any, what: Publication) -> str:
+        """Write an event to the outbox table, through the caller's connection. Gives the run's id."""
+        if not what.is_one_event:
+            raise UsageError("publish with db takes one event, so neither tokens nor lines")
+        with _as_wrong_calls(), tracing.publish_span(self._config, what.topic) as trace:
+            step, fanout = self._describe(what, trace)
+            self._identify(what, fanout, is_sent_later=True)
+            with events.opened(what.data, step.encoding if step else "utf-8") as source:
+                value = events.head_of(source)
+        if len(value) > limits.EVENT_BYTES:
+            raise UsageError(f"an event that is published with db takes at most {limits.EVENT_BYTES:,} bytes")
+        self._outboxes.write(db, _as_event(fanout, value))
+        return fanout.run
+
+    def _describe(self, what: Publication, trace: tracing.Trace) -> tuple[Step | None, FanOut]:
+        """Check a publication, and give its profile and its fan-out, which has no id and no data yet."""
+        step = events.step_on(self._config, what.topic)
+        what.check()
+        key = events.key_of(what.key, what.data)
+        headers = events.headers_of(what.data, what.headers, what.type, step.encoding if step else "utf-8")
+        return step, FanOut(
+            id="",
+            run="",
+            target=Target.of(step) if step else Target(what.topic, backup_days=self._config.history_days),
             key=key,
             carries_key=key is not None,
-            headers=headers,
-            variables=variables.pack(what.vars),
+            headers=headers if "traceparent" in what.headers else trace + headers,
+            tombstone=what.data is TOMBSTONE,
+            variables=variables.pack(what.vars) if what.vars else b"{}",
+            due=events.due_time(self._stores.ledger.local_time(), what.delay, what.at),
         )
-        await asyncio.to_thread(self._record, fanout, what, step.encoding if step else None)
-        if deliver and not await self._relay.deliver(fanout):
-            await self._raise_if_held(fanout)
+
+    def _identify(self, what: Publication, fanout: FanOut, *, is_sent_later: bool = False) -> None:
+        """Give a fan-out its id and its run."""
+        fanout.is_streamed = (
+            bool(is_sent_later or fanout.due) and what.is_one_event and not fanout.target.group
+        )
+        if fanout.is_streamed and not (what.id or what.vars):
+            fanout.id = secrets.token_hex(10)
+            fanout.run, fanout.awaited = LONE_RUN + fanout.id, False
+        else:
+            fanout.run = what.id or new_run_id()
+            fanout.id = derive_id(self._stores.ledger.id, fanout.target.topic, fanout.run)
+
+    async def _send_alone(self, what: Publication, fanout: FanOut, partitions: int) -> str | None:
+        """Send a small event that needs no ledger straight to the bus, and give its run. Else None."""
+        topic, key = fanout.target.topic, fanout.key
+        if fanout.target.group or fanout.due or what.id or what.vars:
+            return None
+        if not what.is_one_event or events.is_file(what.data):
+            return None
+        what.data = value = events.as_bytes(what.data, "utf-8")
+        if len(value) > limits.EVENT_BYTES or (key is not None and await self._is_delayed(topic, key)):
+            return None
+        run = LONE_RUN + secrets.token_hex(10)
+        partition = random.randrange(partitions) if key is None else partition_of(key, partitions)
+        record = messages.lone_event(run, key, None if fanout.tombstone else value, fanout.headers)
+        await self._relay.send(topic, {partition: [record]})
         return run
+
+    async def _deliver(self, last: FanOut) -> None:
+        """Send a run's fan-outs, up to the last. Raises if the bus refuses any of it."""
+        if not await self._relay.deliver(last):
+            await self._raise_if_held(last)
+        for diverted in await self._stores.ledger.diverted_of.aio(last.run) if last.is_streamed else ():
+            if not await self._relay.deliver(diverted):
+                await self._raise_if_held(diverted)
 
     async def _is_delayed(self, topic: str, key: bytes) -> bool:
         """Whether an event of this key must go through the outbox, to stay behind a refused fan-out."""
@@ -193,42 +208,72 @@ class Publisher:
             f"{refused.error}. {fate}. Fix the cause and retry (or skip, or cancel): {command}"
         )
 
-    def _record(self, fanout: FanOut, what: Publication, encoding: str | None) -> None:
-        ledger = self._stores.ledger
+    def _record(self, fanout: FanOut, what: Publication, step: Step | None) -> list[FanOut]:
+        """Store a publication's data, and put its fan-outs in the ledger. Gives those."""
+        ledger, is_bundled = self._stores.ledger, what.many is not None or what.key_field
         if what.id and ledger.is_published(fanout.id):
             if ledger.refusal_holding(fanout.id):  # repeating the publish tries it again
                 ledger.retry_send(fanout.id)
-            return
+            return [replace(fanout, is_streamed=True) if is_bundled else fanout]
         holder = files.publisher(time.time(), self._process)
         try:
-            fanout = self._filled(fanout, what, encoding, holder)
+            if is_bundled:
+                parts = self._bundled(fanout, what, step, holder)
+            else:
+                parts = [self._filled(fanout, what, step.encoding if step else None, holder)]
         except BaseException:
             ledger.release_files([holder])
             raise
         topic, steps = fanout.target.topic, self._config.steps.values()
-        ledger.publish(fanout, holder, [s for s in steps if topic in s.subscribe and s.start != "latest"])
+        readers = [each for each in steps if topic in each.subscribe and each.start != "latest"]
+        ledger.publish(parts, holder, [step, *readers] if step and is_bundled else readers)
+        return parts
+
+    def _bundled(self, fanout: FanOut, what: Publication, step: Step | None, holder: str) -> list[FanOut]:
+        encoding = step.encoding if step else "utf-8"
+        bundler = Bundler(self._stores, replace(fanout, headers=[]), holder)
+        try:
+            for number, event in enumerate(self._events(what, step), 1):
+                if not isinstance(event, Event):
+                    raise UsageError(f"event {number:,} is a {type(event).__name__}, not a tokenbus.Event")
+                try:
+                    headers = fanout.headers + events.headers_of(
+                        event.data, event.headers, event.type, encoding
+                    )
+                    bundler.add(what.topic, step, event.data, events.key_of(event.key, event.data), headers)
+                except (UsageError, DataError) as error:
+                    raise UsageError(f"event {number:,}: {error}") from None
+            return bundler.finish() or [replace(fanout, form="bundle", total=0)]
+        finally:
+            bundler.discard()
+
+    def _events(self, what: Publication, step: Step | None) -> Iterator[Event]:
+        if what.many is not None:
+            yield from what.many
+            return
+        encoding, name = step.encoding if step else "utf-8", _name_of(what.data)
+        described = {} if "content-type" in what.headers else {"content-type": events.json_type(encoding)}
+        with events.opened(what.data, encoding) as source:
+            lines = chain.from_iterable(read_lines(source, step.encoding if step else None, name))
+            for line, key in with_keys(lines, str(what.key_field), name):
+                yield Event(line.decode(), key=key, headers=described)
 
     def _filled(self, fanout: FanOut, what: Publication, setting: str | None, holder: str) -> FanOut:
         encoding = setting or "utf-8"
-        with opened(what.data, encoding) as source:
+        with events.opened(what.data, encoding) as source:
             if what.lines:
-                name = str(what.data) if isinstance(what.data, os.PathLike) else "the input"
-                lines = spool.write(self._stores, holder, read_lines(source, setting, name))
+                lines = spool.write(self._stores, holder, read_lines(source, setting, _name_of(what.data)))
                 fanout = replace(fanout, form="lines", encoding=None if encoding == "utf-8" else encoding)
                 lines.fill(fanout)
                 return fanout
             if what.tokens is not None:
                 fanout = replace(fanout, form="tokens", token_variable=variables.called("token"))
                 self._tokens(what.tokens, setting, holder).fill(fanout)
-            head = bytearray()
-            while len(head) <= limits.EVENT_BYTES and (more := source.read(limits.EVENT_BYTES + 1)):
-                head += more
-            if what.tokens is None and not what.stored and len(head) <= limits.EVENT_BYTES:
-                fanout.name_list(new_digest(bytes(head)).digest())
-                return replace(fanout, form="event", outbox=bytes(head))
-            fanout = replace(
-                fanout, headers=[header for header in fanout.headers if header[0] != "content-type"]
-            )
+            head = events.head_of(source)
+            if what.tokens is None and not what.stored:
+                if len(head) <= limits.EVENT_BYTES:
+                    return _as_event(fanout, head)
+                fanout = replace(fanout, headers=marked_as_event(fanout.headers))
             if what.data is None:
                 return fanout
             with self._stores.new_file("payload", holder) as (name, sink):
@@ -240,8 +285,22 @@ class Publisher:
         if not isinstance(tokens, os.PathLike) and not hasattr(tokens, "read"):
             return spool.tokens(self._stores, holder, tokens, "tokens")
         name = str(tokens) if isinstance(tokens, os.PathLike) else "the token file"
-        with opened(tokens, "utf-8") as source:
+        with events.opened(tokens, "utf-8") as source:
             trimmed = (
                 line.decode().strip() for block in read_lines(source, encoding, name) for line in block
             )
             return spool.tokens(self._stores, holder, filter(None, trimmed), name)
+
+
+def _name_of(data: Data) -> str:
+    return str(data) if isinstance(data, os.PathLike) else "the input"
+
+
+def _as_event(fanout: FanOut, value: bytes) -> FanOut:
+    """Give a fan-out the value of its one small event."""
+    fanout = replace(fanout, form="event", outbox=value)
+    if fanout.is_streamed:
+        make_bundle(fanout)
+    else:
+        fanout.name_list(new_digest(value).digest())
+    return fanout

@@ -18,11 +18,13 @@ from tokenbus.contracts.messages import Outgoing
 from tokenbus.contracts.status import Failure
 from tokenbus.producers import spool
 from tokenbus.producers.rounds import Round
+from tokenbus.producers.streams import Diverter, unsent_entries
 
 log = logging.getLogger("tokenbus")
 _ROUND_RECORDS, _LEAST_ROUND_RECORDS = 100_000, 200
 _ROUND_BYTES = 4 * 1024 * 1024
 _ROUND_SECONDS = 2
+_DELAYED_AT_ONCE = 2000
 _TOPIC_SECONDS = 5
 
 
@@ -107,6 +109,11 @@ class Relay:
 
     async def _send_topic(self, topic: str, sendings: list[Sending], refused: list[str]) -> None:
         ledger = self._stores.ledger
+        for sending in sendings:
+            if sending.fanout.is_delayed_bundle:
+                await ledger.store_delayed.aio(sending, *await self._next_items(sending, _DELAYED_AT_ONCE, 0))
+        if not (sendings := [each for each in sendings if not each.fanout.is_delayed_bundle]):
+            return
         try:
             partitions = await self.partitions(topic)
         except RefusedError as refusal:
@@ -128,22 +135,30 @@ class Relay:
         self, topic: str, partitions: int, sendings: list[Sending], holds: list[Hold]
     ) -> None:
         """Send a round. A refused record is added to `holds`, and the other keys of its partition go on."""
-        end = time.monotonic() + _ROUND_SECONDS
+        ledger, end = self._stores.ledger, time.monotonic() + _ROUND_SECONDS
+        has_stream = any(sending.is_in_stream for sending in sendings)
+        keys = await ledger.diverted_keys.aio(topic) if has_stream else set()
+        diverter = Diverter(ledger, self.name, sendings, keys)
         while sendings:
-            round = await self._next_round(topic, partitions, sendings)
+            round = await self._next_round(topic, partitions, sendings, diverter)
             sent = await self._stores.bus.send_some(topic, round.records, _ROUND_SECONDS)
-            stops = round.settle(sent.unfinished)
-            holds += [self._hold(*stops[partition], refusal) for partition, refusal in sent.refusals.items()]
+            stops, has_to_divert = round.settle(sent.unfinished), False
+            for partition, refusal in sent.refusals.items():
+                if stops[partition][0].is_in_stream and refusal.scope != "topic":
+                    diverter.note(*stops[partition], refusal)
+                    has_to_divert = True
+                else:
+                    holds.append(self._hold(*stops[partition], refusal))
             if isinstance(sent.error, OutageError):
                 raise sent.error
-            if not holds and not sent.error:
+            if not (holds or sent.error or has_to_divert):
                 self._resize_rounds(topic, round, is_whole=not sent.unfinished)
                 return
             held = {_key_of(hold.sending) for hold in holds}
-            sendings = [each for each in sendings if not each.is_whole and _key_of(each) not in held]
+            sendings = [each for each in sendings if _goes_on(each) and _key_of(each) not in held]
             if sent.error:
                 holds += self._hold_all(sendings, sent.error)
-            if sent.error or not sent.refusals or time.monotonic() > end:
+            if sent.error or not sent.refusals or (time.monotonic() > end and not has_to_divert):
                 return
 
     def _resize_rounds(self, topic: str, round: Round, *, is_whole: bool) -> None:
@@ -153,14 +168,23 @@ class Relay:
         elif topic in self._round_records:
             self._round_records[topic] = min(_ROUND_RECORDS, 2 * self._round_records[topic])
 
-    async def _next_round(self, topic: str, partitions: int, sendings: list[Sending]) -> Round:
+    async def _next_round(
+        self, topic: str, partitions: int, sendings: list[Sending], diverter: Diverter
+    ) -> Round:
         round, most = Round(partitions), self._round_records.get(topic, _ROUND_RECORDS)
         long_ones = sum(sending.fanout.spool is not None for sending in sendings)
         for sending in sendings:
             if round.count >= _ROUND_RECORDS or round.size >= _ROUND_BYTES:
                 break
-            if round.admits(sending):
-                round.add(sending, *await self._next_items(sending, most, max(1, long_ones)))
+            if not round.admits(sending) or (sending.is_in_stream and await diverter.divert_whole(sending)):
+                continue
+            items, spooled = await self._next_items(sending, most, max(1, long_ones))
+            if sending.is_in_stream and sending.fanout.form == "bundle":
+                lanes = unsent_entries(sending, items)
+                await diverter.divert_from(sending, lanes)
+                round.add_bundle(sending, items, spooled, lanes)
+            else:
+                round.add(sending, items, spooled)
         return round
 
     async def _next_items(self, sending: Sending, records: int, share: int) -> tuple[list[bytes], int]:
@@ -168,7 +192,7 @@ class Relay:
         payloads, fanout, position = self._stores.payloads, sending.fanout, sending.spooled
         if not fanout.spool:
             return spool.read(payloads, fanout, position, spool.INLINE_BYTES)
-        usual = position / sending.sent if sending.sent else 2
+        usual = position / sending.sent if sending.sent else 100 if fanout.form == "bundle" else 2
         most = int(min(_ROUND_BYTES, usual * records) / (share + 1)) + 1
         return await asyncio.to_thread(spool.read, payloads, fanout, position, most)
 
@@ -191,7 +215,7 @@ class Relay:
         Otherwise another process has done so, or it stays in the outbox: it is held by a refusal, or waits
         for the lanes of an earlier one.
         """
-        ledger, key = self._stores.ledger, messages.shared_key(fanout)
+        ledger, key = self._stores.ledger, messages.outbox_key(fanout)
         # The outbox's lease keeps other processes out; this keeps out the other tasks of this one.
         turn = self._turns.setdefault(
             (fanout.target.topic, fanout.id if key is None else key), asyncio.Lock()
@@ -210,8 +234,11 @@ class Relay:
 
 def _key_of(sending: Sending) -> bytes | str:
     """What keeps it in order with others: its key, or for want of one its id."""
-    key = messages.shared_key(sending.fanout)
-    return sending.fanout.id if key is None else key
+    return sending.fanout.id if sending.key is None else sending.key
+
+
+def _goes_on(sending: Sending) -> bool:
+    return not sending.is_whole and not sending.has_left_stream
 
 
 def _log_refusals(failures: list[Failure]) -> None:

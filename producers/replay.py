@@ -105,6 +105,7 @@ class Span:
                     found = messages.decode(records)
                     for message, record in zip(found, records, strict=True) if envelopes else ():
                         message.headers = record.headers
+                    found = [each.as_foreign() if each.has_moved(part) else each for each in found]
                     yield part, repeats.drop([each for each in found if self._selects(each, part)])
 
     def _selects(self, message: Message, part: int) -> bool:
@@ -124,15 +125,16 @@ async def replay(stores: Stores, span: Span, step: Step, *, routes: bool, dry_ru
     fanout = FanOut(
         id=derive_id(ledger.id, run), run=run, target=Target.of(step), role="replay", total=0, routes=routes
     )
+    fanout.key = span.key
     await span.ranges(stores, whole=True)  # a wrong call must not even pause the group
     if dry_run:
         return Replay(run=None, messages=await _queue(stores, span, step, None))
-    await ledger.begin_replay.aio(fanout, step)
+    await ledger.begin_replay.aio(fanout, step, span.topic)
     try:
         # Let quick jobs come to a halt, so that it is clear which have run. Among slow ones that run side
         # by side that is clear only once their turn is over, and their runner has given back all the others.
         deadline = time.monotonic() + (1 if step.concurrency == 1 else 5)
-        while time.monotonic() < deadline and await ledger.is_running.aio([step.topic]):
+        while time.monotonic() < deadline and await ledger.holds_key.aio(step.topic, span.topic, span.key):
             await asyncio.sleep(0.02)
         total = await _queue(stores, span, step, fanout)
         await ledger.activate_replay.aio(fanout, total)
@@ -152,6 +154,7 @@ async def _queue(stores: Stores, span: Span, step: Step, fanout: FanOut | None) 
         ranges = {part: Bounds(start, min(end, read.get(part, 0))) for part, (start, end) in ranges.items()}
 
     async def take(partition: Partition, found: list[Message]) -> int:
+        found = [message for message in found if message.is_for(step.types)]
         if not fanout:
             return await ledger.count_replay.aio(partition, found, up_to_position=up_to_position)
         return await ledger.stage_replay.aio(fanout, step, partition, found, up_to_position=up_to_position)

@@ -1,7 +1,7 @@
 """One round of the relay on one topic: the records for each partition, and what the bus stored of them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
@@ -9,7 +9,11 @@ from typing import NamedTuple
 
 from tokenbus.backends.ledger import Sending
 from tokenbus.contracts import messages
-from tokenbus.contracts.messages import Outgoing
+from tokenbus.contracts.events import Entry, decode_entry
+from tokenbus.contracts.messages import BUNDLE_LANES, Outgoing
+
+Entries = dict[int, Entry]
+"""Events of a bundle, by their counters."""
 
 
 @lru_cache(maxsize=16_384)
@@ -35,7 +39,7 @@ class _Portion:
 class _Lane(NamedTuple):
     portion: _Portion
     number: int
-    counters: range
+    counters: Sequence[int]
     records: Iterable[Outgoing]
 
 
@@ -61,11 +65,11 @@ class Round:
         }
 
     def admits(self, sending: Sending) -> bool:
-        """Whether its key lets it join: only behind all of the earlier fan-outs, in their one partition.
+        """Whether its key lets it join: only behind all of the earlier fan-outs, in the same partitions.
 
         So it cannot get ahead of them, wherever the round is broken off.
         """
-        key = messages.shared_key(sending.fanout)
+        key = sending.key
         if key is None or key not in self._last_of_key:
             return True
         last = self._last_of_key[key]
@@ -80,22 +84,42 @@ class Round:
         return False
 
     def add(self, sending: Sending, items: list[bytes], spooled: int) -> None:
+        """Add the next items of a fan-out whose records have one key, or one for each lane."""
         fanout, lanes = sending.fanout, sending.fanout.lanes
-        portion, key = _Portion(sending, items, spooled, len(items)), messages.shared_key(fanout)
+        portion, key = self._add_portion(sending, items, spooled), messages.shared_key(fanout)
         # Lanes take neighbouring partitions, so that they do run side by side.
         first = int(fanout.id, 16) if key is None else partition_of(key, sending.partitions)
         for skip in range(min(lanes, len(items))):
             lane = (sending.sent + skip) % lanes
             start = max(sending.sent + skip + 1, sending.ahead[lane] + lanes if lane in sending.ahead else 0)
             if counters := range(start, sending.sent + len(items) + 1, lanes):
-                records = messages.encode(fanout, lane, counters, items[start - sending.sent - 1 :: lanes])
+                own = items[start - sending.sent - 1 :: lanes]
+                if fanout.form == "bundle":
+                    records = messages.encode_entries(fanout, lane, counters, map(decode_entry, own))
+                else:
+                    records = messages.encode(fanout, lane, counters, own)
                 partition = (first + lane) % sending.partitions % self._partitions
                 self._lanes[partition].append(_Lane(portion, lane, counters, records))
+
+    def add_bundle(
+        self, sending: Sending, items: list[bytes], spooled: int, lanes: dict[int, Entries]
+    ) -> None:
+        """Add the next items of a streamed bundle, of which `lanes` has those to send."""
+        portion = self._add_portion(sending, items, spooled)
+        for lane, entries in lanes.items():
+            if counters := list(entries):
+                records = messages.encode_entries(sending.fanout, lane, counters, entries.values())
+                partition = (lane - BUNDLE_LANES) % self._partitions
+                self._lanes[partition].append(_Lane(portion, lane, counters, records))
+
+    def _add_portion(self, sending: Sending, items: list[bytes], spooled: int) -> _Portion:
+        portion = _Portion(sending, items, spooled, len(items))
         self._portions.append(portion)
-        if key is not None:
-            self._last_of_key[key] = portion
+        if sending.key is not None:
+            self._last_of_key[sending.key] = portion
         self.count += len(items)
         self.size += sum(map(len, items))
+        return portion
 
     def settle(self, unfinished: Mapping[int, int]) -> dict[int, tuple[Sending, int]]:
         """Move each fan-out past what the bus has stored, given that count for each unfinished partition.

@@ -3,7 +3,6 @@
 import io
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Protocol
 
@@ -17,6 +16,7 @@ from tokenbus.contracts.fanout import FanOut, Leg, Listed, Plan, Role, Target, d
 from tokenbus.contracts.profile import FinalizedRoute, Route, Step
 from tokenbus.contracts.text import suggestion
 from tokenbus.producers import spool
+from tokenbus.producers.bundler import make_bundle, marked_as_event
 from tokenbus.producers.chunks import Chunks
 from tokenbus.producers.recode import recode
 from tokenbus.producers.spool import Spool, TokenList
@@ -37,7 +37,26 @@ class Origin:
     role: Role = "call"
     key: bytes | None = None
     """An event's key."""
-    traceparent: str | None = None
+    trace: Sequence[tuple[str, bytes]] = ()
+
+    def follow_up(self, fanout_id: str, target: Target, caller: str) -> FanOut:
+        """Begin to describe a fan-out that the job starts."""
+        if self.depth >= limits.ROUTE_DEPTH:
+            raise DataError(
+                f"this chain of routes is at the limit of {limits.ROUTE_DEPTH:,} calls; is it a loop?"
+            )
+        return FanOut(
+            id=fanout_id,
+            run=self.run,
+            target=target,
+            role=self.role,
+            caller=caller,
+            parent=self.parent,
+            root=self.root,
+            depth=self.depth + 1,
+            began=self.began,
+            awaited=self.awaited,
+        )
 
     def fanout_id(self, route: Route, sheet: int = 0) -> str:
         return derive_id(self.job, route.name, sheet)
@@ -56,6 +75,8 @@ class Received(Protocol):
     @property
     def backup(self) -> str | None:
         """Its name in the payload store, if it is a whole file there."""
+
+    def header(self, name: str) -> bytes | None: ...
 
     def open_raw(self) -> BinaryIO: ...
 
@@ -126,33 +147,16 @@ class Preparation:
 
     def _fanout(self, route: Route, number: int, sheets: list[BinaryIO]) -> FanOut:
         origin = self._origin
-        if origin.depth >= limits.ROUTE_DEPTH:
-            raise DataError(
-                f"this chain of routes is at the limit of {limits.ROUTE_DEPTH:,} calls; is it a loop?"
-            )
         callee = self._config.step(route.target) if route.target else None
-        fanout = FanOut(
-            id=origin.fanout_id(route, number),
-            run=origin.run,
-            target=Target.of(callee)
-            if callee
-            else Target(str(route.topic), backup_days=self._config.history_days),
-            role=origin.role,
-            caller=self._step.name,
-            route=route.name,
-            parent=origin.parent,
-            root=origin.root,
-            depth=origin.depth + 1,
-            began=origin.began,
-            awaited=origin.awaited,
-            headers=[("traceparent", origin.traceparent.encode(errors="replace"))]
-            if origin.traceparent
-            else [],
-            ordered=route.ordered,
-            counter_variable=route.counter and variables.called(route.counter),
-            waited_for=route.waits,
-            on_complete=Target.of(self._config.step(route.on_complete)) if route.on_complete else None,
+        target = (
+            Target.of(callee) if callee else Target(str(route.topic), backup_days=self._config.history_days)
         )
+        fanout = origin.follow_up(origin.fanout_id(route, number), target, self._step.name)
+        fanout.route, fanout.headers = route.name, self._headers(route)
+        fanout.ordered, fanout.waited_for, fanout.keeps_results = route.ordered, route.waits, route.results
+        fanout.counter_variable = route.counter and variables.called(route.counter)
+        if route.on_complete:
+            fanout.on_complete = Target.of(self._config.step(route.on_complete))
         if route.key:
             fanout.key = messages.key_bytes(variables.fill(route.key, self._values))
         elif not route.parameters and route.ordered and origin.key is not None:
@@ -171,6 +175,16 @@ class Preparation:
         if name:
             self._fill_tokens(fanout, route, callee, encoding)
         return fanout
+
+    def _headers(self, route: Route) -> list[tuple[str, bytes]]:
+        """Give the trace, and what still describes a payload that is handed on as it came."""
+        headers = list(self._origin.trace)
+        if route.content == "as_received" and not isinstance(route, FinalizedRoute):
+            is_event = route.topic and not route.parameters
+            for name in ("content-type", "ce_type") if is_event else ("content-type",):
+                if (value := self._received.header(name)) and not value.startswith(b"tokenbus."):
+                    headers.append((name, value))
+        return headers
 
     def _fill_tokens(self, fanout: FanOut, route: Route, callee: Step | None, encoding: str) -> None:
         name = str(route.parameters)
@@ -232,13 +246,21 @@ class Preparation:
 
     def _fill_event(self, fanout: FanOut, route: Route, sheets: list[BinaryIO]) -> None:
         """A small event is the record's value, so that any client can read it."""
+        fanout.is_streamed = route.topic not in self._config.unbundled_topics
         value = _Small()
-        with suppress(OverflowError):
+        try:
             self._write(route, sheets, "utf-8", value)
-            fanout.form, fanout.outbox = "event", value.getvalue()
-            fanout.name_list(new_digest(fanout.outbox).digest())
+        except OverflowError:
+            fanout.payload, fanout.headers = (
+                self._payload(route, sheets, "utf-8"),
+                marked_as_event(fanout.headers),
+            )
             return
-        fanout.payload = self._payload(route, sheets, "utf-8")
+        fanout.form, fanout.outbox = "event", value.getvalue()
+        if fanout.is_streamed:
+            make_bundle(fanout)
+        else:
+            fanout.name_list(new_digest(fanout.outbox).digest())
 
     def _add_variables(self, legs: list[tuple[Route, Leg]]) -> None:
         listed = {route.parameters for route in self._step.routes}

@@ -1,9 +1,8 @@
 """Token lists at rest: one JSON value a line, in the ledger when short and in the payload store when long."""
 
-import io
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import json
 
@@ -105,15 +104,19 @@ def _encoded(values: Iterable[Any], what: str) -> Iterator[list[bytes]]:
 
 
 def read(store: PayloadStore, fanout: FanOut, position: int, most_bytes: int) -> tuple[list[bytes], int]:
-    """A fan-out's next tokens or values from a byte position, and the position after them."""
+    """A fan-out's next tokens or values from a byte position, and the position after them.
+
+    Only those in a file are read in parts.
+    """
     if fanout.form in ("single", "event"):
         return [fanout.outbox or b""], 0
-    source: BinaryIO = store.open(fanout.spool) if fanout.spool else io.BytesIO(fanout.outbox or b"")
-    with source:
-        source.seek(position)
-        data = source.read(most_bytes)
-        if not data.endswith(b"\n"):
-            data += source.readline()
+    data = (fanout.outbox or b"")[position:]
+    if fanout.spool:
+        with store.open(fanout.spool) as source:
+            source.seek(position)
+            data = source.read(most_bytes)
+            if not data.endswith(b"\n"):
+                data += source.readline()
     if not data:
         raise DataError(f"the token list of run {fanout.run} ends before its {fanout.total:,} tokens")
     return data[:-1].split(b"\n"), position + len(data)

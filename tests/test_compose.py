@@ -54,7 +54,7 @@ def test_the_worker_can_be_scaled_and_waits_for_its_servers(model):
 
 
 def test_the_worker_has_the_profiles_of_the_example(project_file):
-    example = tomllib.loads((ROOT / "examples/events/tokenbus.toml").read_text())
+    example = tomllib.loads((ROOT / "examples/compose/tokenbus.toml").read_text())
     assert tomllib.loads(project_file)["profiles"] == example["profiles"]
 
 
@@ -62,7 +62,7 @@ def test_the_workers_project_runs_on_kafka_and_postgresql(model, project_file, k
     topic = fresh_name()  # the broker is shared with other tests
     text = project_file.replace("orders.changed", topic).replace('"example"', f'"{fresh_name()}"')
     (tmp_path / "tokenbus.toml").write_text(text)
-    shutil.copy(ROOT / "examples/events/steps.py", tmp_path)
+    shutil.copy(ROOT / "examples/compose/steps.py", tmp_path)
     worker = model["services"]["worker"]
     stores = {"BUS": kafka.url, "LEDGER": postgres_url, "DATA": str(tmp_path)}
     assert stores.keys() == worker["environment"].keys()

@@ -29,7 +29,7 @@ def own_tests(folder):
     return python(folder, "-m", "pytest", "-q", "--disable-plugin-autoload")
 
 
-@pytest.mark.parametrize("name", ["big_file", "events"])
+@pytest.mark.parametrize("name", ["big_file", "shop"])
 def test_an_example_passes_its_own_tests(name, tmp_path):
     assert " passed" in own_tests(copy(name, tmp_path))
 
@@ -41,9 +41,13 @@ def test_the_big_file_demo(tmp_path):
     assert archive.read_bytes() == (folder / "orders.csv.gz").read_bytes()
 
 
-def test_the_events_demo(tmp_path):
-    printed = python(copy("events", tmp_path), "demo.py")
-    assert printed.endswith("After the replay: {'A-1': 'shipped', 'A-2': 'cancelled'}, 5 events audited\n")
+def test_the_shop_demo(tmp_path):
+    totals, dead_letters, reminders, _ = python(copy("shop", tmp_path), "demo.py").splitlines()
+    assert (
+        totals == "Totals: {'customer-0': 6000, 'customer-1': 4500, 'customer-2': 5000, 'customer-3': 4800}"
+    )
+    assert dead_letters == "Dead letters: ['rejected: card declined']"
+    assert reminders.endswith(": 20")
 
 
 def test_a_new_project_passes_its_own_tests_and_leaves_no_stores(tmp_path):

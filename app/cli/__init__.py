@@ -64,6 +64,8 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     control.retry,
     control.skip,
     control.cancel,
+    control.pause,
+    control.resume,
     messages.replay,
     messages.tail,
     importing.import_command,

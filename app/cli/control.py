@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tokenbus.project import Project
 
 Run = Annotated[str | None, typer.Argument(metavar="RUN", help="A run's id.")]
+OneProfile = Annotated[str, typer.Argument(metavar="PROFILE", help="A profile.")]
 Profile = Annotated[str | None, typer.Option(metavar="P", help="The jobs of this profile.")]
 Key = Annotated[str | None, typer.Option(metavar="K", help="With --profile: only those of this key.")]
 Topic = Annotated[str | None, typer.Option(metavar="T", help="With --profile: a topic that it has left.")]
@@ -25,12 +26,15 @@ def status(run: Run = None, as_json: Json = False) -> None:
 
     Example: tokenbus status --json
     """
-    found = open_project().status(run)
+    project = open_project()
+    from tokenbus.contracts.status import Status
+
+    found = project.status(run) if run else project.status()
     if as_json:
         print(json.dumps(found.model_dump(mode="json"), indent=2))
     else:
-        output.result(report.run(found) if run else report.overview(found))
-    if not run and found.outage:
+        output.result(report.overview(found) if isinstance(found, Status) else report.run(found))
+    if isinstance(found, Status) and found.outage:
         raise TokenbusError(f"{found.outage}; the lag leaves out what is unread there")
 
 
@@ -68,3 +72,24 @@ def cancel(run: Run = None, profile: Profile = None, key: Key = None, topic: Top
     """
     count = open_project().cancel(run, profile=profile, key=key, topic=topic)
     output.result(f"{counted(count, 'call')} dropped" + ", and what the profile had not yet read" * (not run))
+
+
+def pause(profile: OneProfile) -> None:
+    """Start no more jobs of a profile, on any worker.
+
+    Example: tokenbus pause pay
+    """
+    was_running = open_project().pause(profile)
+    output.result(report.pause(profile) if was_running else f'profile "{profile}" was paused already')
+
+
+def resume(profile: OneProfile) -> None:
+    """Let a paused profile go on.
+
+    Example: tokenbus resume pay
+    """
+    project = open_project()
+    if project.resume(profile):
+        output.result(f'profile "{profile}" goes on{who_works(project)}')
+    else:
+        output.result(f'profile "{profile}" was not paused')

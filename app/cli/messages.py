@@ -32,6 +32,15 @@ def publish(
         str | None, typer.Option(metavar="FILE", help="One event for each token; a token a line.")
     ] = None,
     lines: Annotated[bool, typer.Option("--lines", help="One event for each line of FILE.")] = False,
+    key_field: Annotated[
+        str | None, typer.Option(metavar="PATH", help="With --lines: the JSON field that has each key.")
+    ] = None,
+    kind: Annotated[str | None, typer.Option("--type", metavar="T", help="The event's type.")] = None,
+    tombstone: Annotated[bool, typer.Option("--tombstone", help="A record with no value.")] = False,
+    delay: Annotated[float | None, typer.Option(metavar="SECONDS", help="Let it wait this long.")] = None,
+    at: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Let it wait until then (UTC unless it names a zone).")
+    ] = None,
     id: Annotated[str | None, typer.Option("--id", metavar="ID", help="The same id publishes once.")] = None,
 ) -> None:
     """Publish events, and print the run's id.
@@ -42,16 +51,24 @@ def publish(
         raise UsageError("--lines needs a FILE, or - for standard input")
     if file == tokens == "-":
         raise UsageError("standard input can hold the payload or the tokens, not both")
-    variables, headers = pairs(var), pairs(header, "--header")
-    run = open_project().publish(
+    if tombstone and file is not None:
+        raise UsageError("--tombstone has no value, so it takes no FILE")
+    variables, headers, project = pairs(var), pairs(header, "--header"), open_project()
+    from tokenbus.contracts.events import TOMBSTONE
+
+    run = project.publish(
         topic,
-        source(file),
+        TOMBSTONE if tombstone else source(file),
         key=key,
         id=id,
         headers=headers,
         vars=variables,
         tokens=source(tokens),
         lines=lines,
+        key_field=key_field,
+        type=kind,
+        delay=delay,
+        at=at,
     )
     output.result(run)
 

@@ -106,12 +106,25 @@ def headline(status: "RunStatus") -> str:
         if status.ended and status.started
         else ""
     )
+    if status.state == "delayed" and status.due:
+        took = f" until {status.due:%Y-%m-%d %H:%M:%S} UTC"
     return f"run {status.id} is {status.state}{took}" + f": {steps(status)}" * bool(status.steps)
+
+
+def pause(profile: str) -> str:
+    return f'profile "{profile}" is paused; let it go on with: {given.command("resume", profile)}'
+
+
+def schedule(group: "GroupStatus") -> list[str]:
+    if not (found := group.schedule):
+        return []
+    line = f'profile "{group.profile}": next tick at {found.next_tick.isoformat(" ")}'
+    return [f"{line}, but none starts while run {found.last_run} is held" if found.is_blocked else line]
 
 
 def run(status: "RunStatus") -> str:
     lines = [headline(status), *(each["text"] for each in status.summaries if each.get("text"))]
-    lines += [f"warning: {each}" for each in status.warnings]
+    lines += [*map(pause, status.paused), *(f"warning: {each}" for each in status.warnings)]
     return "\n".join(lines + [failure(each, traceback=True) for each in status.failures])
 
 
@@ -122,12 +135,14 @@ def _group(group: "GroupStatus") -> list[str]:
         lines.append(f'profile "{group.profile}": {counted(more, "more failed job")}')
     if group.replaying:
         lines.append(f'profile "{group.profile}": its newer work waits for the replay {group.replaying}')
-    return lines
+    if group.paused and "." not in group.profile:  # an import's steps are paused together
+        lines.append(pause(group.profile))
+    return lines + schedule(group)
 
 
 def _refused_publications(status: "Status") -> list[str]:
-    lines = [failure(each, traceback=False) for each in status.failures]
-    if (more := status.failed - len(status.failures)) > 0:
+    lines = [failure(each, traceback=False) for each in status.failures if not each.profile]
+    if (more := status.failed - sum(group.failed for group in status.groups) - len(lines)) > 0:
         lines.append(counted(more, "more refused publication"))
     return lines
 
@@ -146,6 +161,7 @@ def overview(status: "Status") -> str:
         _table([("PROFILE", "LAG", "RUNNING", "FAILED", "WORKERS"), *groups]),
         "\n".join(line for group in status.groups for line in _group(group)),
         "\n".join(_refused_publications(status)),
+        counted(status.delayed, "delayed event") if status.delayed else "",
         "\n".join(f"warning: {each}" for each in status.warnings),
     ]
     return "\n\n".join(filter(None, parts))

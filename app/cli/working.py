@@ -13,8 +13,8 @@ from tokenbus.cli.options import File, Processes, Vars, given, pairs, source, wi
 from tokenbus.cli.output import log
 
 if TYPE_CHECKING:
+    from tokenbus.contracts.events import Data
     from tokenbus.contracts.status import RunStatus
-    from tokenbus.producers.publish import Data
     from tokenbus.project import Project
 
 
@@ -78,6 +78,8 @@ def follow(
     if not resume:
         for failed in status.failures:
             log.error("%s", report.failure(failed, traceback=True))
+        for name in status.paused:
+            log.warning("%s", report.pause(name))
         log.info("%s", report.headline(status))
     elif status.cause:
         log.error("%s", status.cause)
@@ -131,5 +133,7 @@ def work(
     for group in status.groups:
         for failed in group.failures:
             log.error("%s", report.failure(failed, traceback=False))
+        if group.paused and "." not in group.profile:
+            log.warning("%s", report.pause(group.profile))
     if not status.ok:
         raise typer.Exit(1)

@@ -58,7 +58,7 @@ def _replays(step: Step | None) -> bool:
 
 
 def _overview(ledger: Ledger, config: Config, status: Status) -> View:
-    failures = [*status.failures, *(each for group in status.groups for each in group.failures)]
+    failures = status.failures
     failures.sort(key=lambda each: -each.age)
     unreadable = _refused_reads(failures)
     nodes, edges = _graph(config, status.groups, ledger.done_in_a_day())
@@ -69,7 +69,7 @@ def _overview(ledger: Ledger, config: Config, status: Status) -> View:
         "nodes": nodes,
         "edges": edges,
         "failures": _failures(ledger, config, failures[:_FAILURES]),
-        "failed": status.failed + sum(group.failed for group in status.groups) - len(unreadable),
+        "failed": status.failed - len(unreadable),
         "runs": [_run(ledger, config, each) for each in reversed(status.runs)],
         "groups": [group.model_dump(exclude={"running", "failures"}) for group in status.groups],
         "throughput": ledger.throughput(_MINUTES),

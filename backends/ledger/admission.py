@@ -12,6 +12,7 @@ from tokenbus.backends.ledger.progress import Progress
 from tokenbus.backends.ledger.queues import Queues
 from tokenbus.backends.ledger.tables import FANOUTS, LANES
 from tokenbus.backends.ledger.transaction import P, Tx, among
+from tokenbus.contracts.fanout import LONE_RUN
 from tokenbus.contracts.messages import Kind, Message
 from tokenbus.contracts.profile import Step
 
@@ -28,6 +29,7 @@ class Source(NamedTuple):
     total: int
     lanes: int
     created: float
+    is_bundle: bool
 
 
 class Read:
@@ -39,7 +41,9 @@ class Read:
         self.partition, self.start, self.end, self.messages = partition, start, end, messages
         self.has_fanouts = bool([message for message in messages if message.fanout])
         self.bodies = (
-            slices.cut(partition, messages, step.batch) if step.batch and not self.has_fanouts else None
+            slices.cut(partition, messages, step.batch)
+            if step.batch and not (self.has_fanouts or step.types)
+            else None
         )
 
 
@@ -55,15 +59,29 @@ def take_in(tx: Tx, step: Step, topic: str, topic_identity: str, reads: Sequence
     if any(current.get(read.partition.number) != read.start for read in reads):
         return None
     admission = _Admission(tx, group, topic, [m for read in reads if read.has_fanouts for m in read.messages])
-    admitted = [admission.admit(read.messages) if read.has_fanouts else read.messages for read in reads]
+    admitted = [
+        admission.admit(read.partition, read.messages) if read.has_fanouts else read.messages
+        for read in reads
+    ]
     admission.save()
     subscriptions.move_cursors(tx, group, topic, {read.partition.number: read.end for read in reads})
     queues.prepare_to_enqueue([read.partition for read in reads], step)
     for read, messages in zip(reads, admitted, strict=True):
+        if step.types:
+            messages = _of_wanted_types(tx, read.partition, step, messages)
         if messages:
             queues.enqueue(read.partition, step, messages, read.bodies)
     queues.flush()
     return tx.has_work
+
+
+def _of_wanted_types(tx: Tx, partition: Partition, step: Step, messages: list[Message]) -> list[Message]:
+    """Pass over the events of other types, which count as done."""
+    wanted, others = list[Message](), list[Message]()
+    for message in messages:
+        (wanted if message.is_for(step.types) else others).append(message)
+    tx.pending(Progress).count_for_fanouts(partition, others, is_done=True)
+    return wanted
 
 
 def sources(tx: Tx, messages: list[Message]) -> dict[str, Source]:
@@ -86,13 +104,24 @@ def objection(message: Message, source: Source | None, topic: str, *, is_own_top
         if message.payload or (is_own_topic and message.kind == Kind.CALL):
             return "it names a fan-out, or a token list, that this ledger does not know"
         return None
-    if source.topic != topic or source.run != message.run:
+    is_shared = source.is_bundle and source.run.startswith(LONE_RUN)
+    if source.topic != topic or (source.run != message.run and not is_shared):
         return "its fan-out belongs to another topic or run"
     if message.payload != source.payload:
         return "it names a payload that is not its fan-out's"
-    if not 0 < message.counter <= source.total or (message.counter - 1) % source.lanes != message.lane:
+    is_in_lane = source.is_bundle or (message.counter - 1) % source.lanes == message.lane
+    if not 0 < message.counter <= source.total or not is_in_lane:
         return "its fan-out has no such call"
     return None
+
+
+def as_it_counts(message: Message, known: dict[str, Source], partition: Partition) -> Message:
+    """Make an event another client's, if that has copied the headers of one of Tokenbus's to it."""
+    if message.kind != Kind.EVENT or not message.fanout:
+        return message
+    source = known.get(message.fanout)
+    is_retyped_copy = source and source.topic != partition.topic and message.type
+    return message.as_foreign() if is_retyped_copy or message.has_moved(partition.number) else message
 
 
 def detached(message: Message) -> Message:
@@ -121,14 +150,13 @@ class _Admission:
         self._last = dict(self._stored)
         """The last counter of each lane."""
 
-    def admit(self, messages: list[Message]) -> list[Message]:
+    def admit(self, partition: Partition, messages: list[Message]) -> list[Message]:
         admitted, last, is_own_topic = [], self._last, self._group == self._topic
         for message in messages:
+            message = as_it_counts(message, self._sources, partition)
             if message.fanout:
-                source, lane = (
-                    source_of(message, self._sources),
-                    (message.list_id or message.fanout, message.lane),
-                )
+                source = source_of(message, self._sources)
+                lane = message.list_id or message.fanout, message.lane
                 why = objection(message, source, self._topic, is_own_topic=is_own_topic)
                 previous = last.get(lane, 0)
                 if not why and message.counter <= previous:

@@ -9,6 +9,7 @@ from tokenbus.backends.ledger.progress import Progress
 from tokenbus.backends.ledger.slices import Slice
 from tokenbus.backends.ledger.tables import CANCEL_MARKS, FANOUTS, RUNS, SLICES
 from tokenbus.backends.ledger.transaction import P, Tx, among
+from tokenbus.contracts.messages import BUNDLE_LANES
 from tokenbus.contracts.states import FanOutState, Halt, SliceState
 
 _STEP = 500
@@ -64,7 +65,7 @@ def messages(tx: Tx, slices: Sequence[Slice]) -> dict[Slice, set[int]]:
 
 
 def _lone_runs(queued: Slice) -> dict[int, str]:
-    """Give the runs of the events that have no fan-out.
+    """Give the runs of the events that have no fan-out, or may share theirs with other runs.
 
     Another client's record has one only once it has started.
     """
@@ -74,7 +75,8 @@ def _lone_runs(queued: Slice) -> dict[int, str]:
     return {
         each.offset: queued.partition.run_id(each)
         for each in queued.messages
-        if not each.fanout and (each.run or each.attempts or each is first or is_running)
+        if each.lane >= BUNDLE_LANES
+        or (not each.fanout and (each.run or each.attempts or each is first or is_running))
     }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, and_, func, or_, select, update
 
-from tokenbus.backends.ledger import cancelled, fanouts, queues, runs, subscribers, subscriptions
+from tokenbus.backends.ledger import cancelled, delayed, fanouts, queues, runs, subscribers, subscriptions
 from tokenbus.backends.ledger.control import Selection
 from tokenbus.backends.ledger.progress import leave_outbox
 from tokenbus.backends.ledger.queues import Queues
@@ -34,10 +34,11 @@ def cancel_run(tx: Tx, run: str) -> int:
         ),
         run=run,
     )
-    if counts.has_fanouts and not counts.may_have_jobs:
+    count = delayed.cancel_run(tx, run)
+    if counts.has_fanouts and not counts.may_have_jobs and not count:
         return 0
     runs.mark_cancelled(tx, run)
-    count = _halt_refused_events(tx, Selection(run)) + _halt_all(tx, FANOUTS.c.run == P.run, run=run)
+    count += _halt_refused_events(tx, Selection(run)) + _halt_all(tx, FANOUTS.c.run == P.run, run=run)
     _sweep(tx, or_(SLICES.c.run == P.run, SLICES.c.job_run == P.run), run=run)
     return count
 
@@ -60,7 +61,7 @@ def cancel_groups(tx: Tx, selection: Selection, ends: Mapping[tuple[str, str], M
     stem = re.sub(rb"/\d+$", b"", selection.key or b"")  # a lane's key stands for its whole fan-out
     own = stem.decode() if stem.isalnum() else ""  # with no key of the user's, that is its id
     groups = list(selection.groups)
-    events = _halt_refused_events(tx, selection)
+    events = delayed.cancel_topics(tx, groups, selection.key) + _halt_refused_events(tx, selection)
     calls = _halt_all(tx, theirs, groups=groups, key=selection.key, stem=stem, own=own)
     return events + max(calls, _sweep(tx, among(SLICES.c.group_name, P.groups), groups=groups))
 

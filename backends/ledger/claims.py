@@ -1,12 +1,14 @@
 """Claims: which slices can run, and a runner's taking them under a lease."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Select, and_, or_, select, update
 
-from tokenbus.backends.ledger import cancelled
+from tokenbus.backends.ledger import cancelled, key_barriers, permits
+from tokenbus.backends.ledger.barriers import PARKED
 from tokenbus.backends.ledger.partitions import Partition
 from tokenbus.backends.ledger.queues import Queues
 from tokenbus.backends.ledger.slices import Slice
@@ -35,6 +37,8 @@ class Demand(NamedTuple):
     concurrency: int
     batch: int | None
     lease: float
+    request: permits.Request | None = None
+    """Set for a group with limits."""
 
 
 class ClaimedSlice:
@@ -69,6 +73,10 @@ class Claimed:
     """The groups that may have more."""
     code_version: int
     """It changes with each `retry` and `replay`, which is when a runner looks for edited handlers."""
+    permit: permits.Permit | None = None
+    """For slices of a group with limits."""
+    next_slot: float = math.inf
+    """The seconds until a group that has work, and waits for its rate limit, can be claimed."""
 
 
 def runner_lock(runner: str) -> str:
@@ -77,11 +85,13 @@ def runner_lock(runner: str) -> str:
 
 
 def may_run() -> ColumnElement[bool]:
-    """Say that a slice is first in its queue, waits only for time, and is past its group's barrier."""
+    """Say that a slice is first in its queue, waits only for time, and is held by no barrier or pause."""
     return and_(
         SLICES.c.state == SliceState.READY,
         SLICES.c.group_name == GROUPS.c.name,
-        SLICES.c.replay == GROUPS.c.replay,
+        SLICES.c.gate == GROUPS.c.replay,
+        SLICES.c.due < PARKED,
+        ~GROUPS.c.is_paused,
     )
 
 
@@ -89,23 +99,28 @@ def is_running() -> ColumnElement[bool]:
     return SLICES.c.epoch.is_not(None)
 
 
-def _groups_with_work() -> Select[str, str, int]:
+def _groups_with_work() -> Select[Any]:
     other = SLICES.alias("other")
     beside = select(other).where(
         other.c.epoch.is_not(None), other.c.group_name == GROUPS.c.name, other.c.replay != GROUPS.c.replay
     )
     # A subquery with an order and a limit stops at its first row, where a join might read them all.
     first_due = select(SLICES.c.due).where(may_run()).order_by(SLICES.c.due).limit(1).scalar_subquery()
-    return select(GROUPS.c.name, GROUPS.c.replay, GROUPS.c.code_version).where(
+    return select(
+        *GROUPS.c["name", "replay", "code_version", "has_key_barriers"],
+        permits.next_slot().label("next_slot"),
+    ).where(
         among(GROUPS.c.name, P.groups),
         first_due <= P.now,
         or_(GROUPS.c.replay == "", ~beside.exists()),  # a replay never runs beside the group's other work
+        permits.has_a_place(),
     )
 
 
 def ready_groups(tx: Tx, groups: Sequence[str]) -> list[Row]:
     """Find the groups among these that have a slice to claim now."""
-    return tx.all(_groups_with_work, groups=list(groups))
+    rows = tx.all(_groups_with_work, groups=list(groups), epoch=0)
+    return [row for row in rows if row.next_slot <= tx.now]
 
 
 def claim(tx: Tx, holder: Holder, demands: Sequence[Demand], *, is_new: bool) -> Claimed | None:
@@ -113,41 +128,59 @@ def claim(tx: Tx, holder: Holder, demands: Sequence[Demand], *, is_new: bool) ->
 
     None if the claim is lost.
     """
-    groups = {row.name: row for row in ready_groups(tx, [demand.group for demand in demands])}
-    ready = set(groups)
+    with_work = tx.all(_groups_with_work, groups=[demand.group for demand in demands], epoch=holder.epoch)
+    groups = {row.name: row for row in with_work if row.next_slot <= tx.now}
+    later = [row.next_slot - tx.now for row in with_work if row.name not in groups]
+    found = Claimed([], set(groups), 0, next_slot=min(later, default=math.inf))
     for demand in demands:
-        if demand.group not in ready or not demand.jobs:
+        if demand.group not in found.ready or not demand.jobs:
             continue
-        rows, has_more = _longest_waiting(tx, demand, groups[demand.group].replay)
+        group = groups[demand.group]
+        rows, has_more = _longest_waiting(tx, demand, group.replay)
         if not rows:  # other runners are claiming them
-            ready.remove(demand.group)
+            found.ready.remove(demand.group)
             continue
         lease = min(holder.lease, demand.lease)
-        if not is_new and not tx.value(
+        if not is_new and not _renew(tx, holder.epoch, lease):
+            return None
+        if demand.request:
+            found.permit = permits.grant_any(tx, holder.epoch, demand.request)
+            if not found.permit:  # another runner has just taken what there was
+                found.ready.remove(demand.group)
+                found.next_slot = min(found.next_slot, demand.request.spacing or math.inf)
+                continue
+        taken, has_moved_any = _take(tx, holder.epoch, demand, rows, has_key_barriers=group.has_key_barriers)
+        if taken and is_new:
+            tx.insert(CLAIMS, [holder._replace(lease=lease)._asdict()])
+        elif is_new and found.permit:
+            permits.release(tx, holder.epoch)
+        if not has_more and not has_moved_any:
+            found.ready.remove(demand.group)
+        found.slices, found.code_version = list(map(ClaimedSlice, taken)), group.code_version
+        break
+    return found
+
+
+def _renew(tx: Tx, epoch: int, lease: float) -> bool:
+    return bool(
+        tx.value(
             lambda: (
                 update(CLAIMS)
                 .where(CLAIMS.c.epoch == P.epoch)
                 .values(lease=P.lease)
                 .returning(CLAIMS.c.epoch)
             ),
-            epoch=holder.epoch,
+            epoch=epoch,
             lease=lease,
-        ):
-            return None
-        taken, has_moved_any = _take(tx, holder.epoch, demand, rows)
-        if taken and is_new:
-            tx.insert(CLAIMS, [holder._replace(lease=lease)._asdict()])
-        if not has_more and not has_moved_any:
-            ready.remove(demand.group)
-        return Claimed(list(map(ClaimedSlice, taken)), ready, groups[demand.group].code_version)
-    return Claimed([], ready, 0)
+        )
+    )
 
 
 def _longest_waiting(tx: Tx, demand: Demand, replay: str) -> tuple[list[Row], bool]:
     """Lock enough slices for a demand, and tell whether the group may have more."""
 
     def longest_waiting() -> Select[tuple[int]]:
-        is_due = SLICES.c.state == SliceState.READY, SLICES.c.replay == P.replay, SLICES.c.due <= P.now
+        is_due = SLICES.c.state == SliceState.READY, SLICES.c.gate == P.replay, SLICES.c.due <= P.now
         rows = select(SLICES).where(SLICES.c.group_name == P.group, *is_due).order_by(SLICES.c.due)
         return rows.limit(P.most).with_for_update(skip_locked=True)
 
@@ -174,12 +207,16 @@ def _jobs_in(row: Row, demand: Demand) -> int:
     return int(row.size) if row.sharing == Sharing.PARTITION and not demand.batch else 1
 
 
-def _take(tx: Tx, epoch: int, demand: Demand, rows: list[Row]) -> tuple[list[Slice], bool]:
+def _take(
+    tx: Tx, epoch: int, demand: Demand, rows: list[Row], *, has_key_barriers: bool
+) -> tuple[list[Slice], bool]:
     """Put slices under an epoch. Gives those that are left of them, and whether messages went elsewhere."""
     queues = Queues(tx)
     taken = queues.load(sorted(rows, key=lambda row: row.id))
     size = sum(each.size for each in taken)
     make_runnable(queues, taken, find_busy=not demand.batch)
+    if has_key_barriers:
+        taken = key_barriers.hold_back(queues, taken)
     taken = [each for each in taken if each.size]
     for each in taken:
         each.move_to(SliceState.RUNNING)

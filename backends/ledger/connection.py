@@ -40,6 +40,8 @@ class LedgerConnection:
         self.database = connect_ledger(config.ledger_url, config.prefix.removesuffix("."))
         self._opening = threading.Lock()
         self._id = ""
+        self.skew = 0.0
+        """The seconds by which a test has moved the clock."""
 
     @property
     def id(self) -> str:
@@ -47,6 +49,10 @@ class LedgerConnection:
             with self._opening, self.database.watched(), self.database.engine.connect() as connection:
                 self._id = self._open(connection)
         return self._id
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._id)
 
     def _open(self, connection: Connection) -> str:
         meta, version = tables.META, tables.ALEMBIC_VERSION
@@ -85,7 +91,7 @@ class LedgerConnection:
         self, connection: Connection, access: Access, locks: Collection[str] = ()
     ) -> Iterator[Tx]:
         try:
-            tx = Tx(connection, self.database, access)
+            tx = Tx(connection, self.database, access, self.skew)
             if access is Access.LOOKUP:
                 yield tx
             else:

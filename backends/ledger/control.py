@@ -1,18 +1,19 @@
-"""`retry` and `skip`. They have the ledger to themselves, for a bounded step at a time."""
+"""`retry`, `skip`, `pause` and `resume`. They have the ledger to themselves, for a bounded step at a time."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, and_, or_, select, update
 
-from tokenbus.backends.ledger import claims, failures, fanouts, refusals
+from tokenbus.backends.ledger import claims, failures, fanouts, permits, refusals, subscriptions
 from tokenbus.backends.ledger.partitions import Partition
 from tokenbus.backends.ledger.queues import Queues
 from tokenbus.backends.ledger.slices import Slice
-from tokenbus.backends.ledger.tables import FAILURES, FANOUTS, SLICES
+from tokenbus.backends.ledger.tables import FAILURES, FANOUTS, GROUPS, SLICES
 from tokenbus.backends.ledger.transaction import P, Row, Tx, among
 from tokenbus.contracts.messages import Message
+from tokenbus.contracts.profile import Step
 from tokenbus.contracts.states import FanOutState, Halt, Sharing, SliceState
 
 _SLICES_A_STEP, _MESSAGES_A_STEP = 1000, 50_000
@@ -171,3 +172,16 @@ def _skip(tx: Tx, rows: list[Row]) -> int:
             _skip(tx, calls)
     tx.flush()
     return count
+
+
+def set_paused(tx: Tx, steps: Sequence[Step], *, is_paused: bool) -> bool:
+    """Pause or resume the steps of a profile. False if they were so already."""
+    groups = [step.topic for step in steps]
+    was_paused = bool(permits.paused_among(tx, groups))
+    subscriptions.add_groups(tx, steps)
+    tx.update(GROUPS.c.name, {group: {"is_paused": is_paused} for group in groups})
+    if is_paused:
+        permits.recall_slices(tx, groups)
+    else:
+        claims.ask_for_fresh_code(tx)
+    return was_paused != is_paused

@@ -16,8 +16,8 @@ from tokenbus.backends.ledger.tables import FAILURES, SLICES
 from tokenbus.backends.ledger.transaction import P, Row, Tx
 from tokenbus.contracts import variables
 from tokenbus.contracts.fanout import Answer, FanOut, Plan, Target, derive_id
-from tokenbus.contracts.messages import Kind, Message
-from tokenbus.contracts.outcomes import Failed
+from tokenbus.contracts.messages import Kind, Message, trace_of
+from tokenbus.contracts.outcomes import Deferred, Failed, FailurePolicy
 from tokenbus.contracts.protocol import JobFailed
 from tokenbus.contracts.states import Halt, Sharing, SliceState
 
@@ -51,6 +51,29 @@ def wait(queues: Queues, held: Slice, message: Message, plan: Plan, fanout_id: s
     """Let a job's key wait for a synchronous route, so that no process does."""
     job = _first_job(held, message)._replace(plan=msgpack.encode(plan), waits_for=fanout_id, fails=None)
     _set_aside(queues, held, message, job, SliceState.WAITING)
+
+
+def defer(queues: Queues, held: Slice, deferred: Deferred) -> Failed | None:
+    """Let a job or a batch run again when it has asked to. Gives its failure instead, after `retry_for`."""
+    now, policy, messages = queues.tx.now, deferred.policy, held.between(deferred.first, deferred.last)
+    since = _first_job(held, messages[0]).deferred_since or now
+    if now + deferred.after > since + deferred.retry_for:
+        error = f"it has raised Retry for as long as retry_for allows ({deferred.retry_for:g} seconds)"
+        return Failed(held.id, deferred.first, deferred.last, error, None, policy.without_retries())
+    held.count_attempts(dict.fromkeys((each.offset for each in messages), 0))
+    first = held.between(deferred.first, deferred.last)[0]
+    due, since = (now + deferred.after, since) if deferred.waits else (now, since - deferred.after)
+    _run_again(queues, held, first, _first_job(held, first)._replace(deferred_since=since), due, policy)
+    return None
+
+
+def _run_again(
+    queues: Queues, held: Slice, first: Message, job: FirstJob, due: float, policy: FailurePolicy
+) -> None:
+    if policy.is_batch:
+        _stop_in_place(queues.tx, held, job, SliceState.READY).due = due
+    else:
+        _set_aside(queues, held, first, job, SliceState.READY).due = due
 
 
 class Failure:
@@ -126,10 +149,7 @@ class Failure:
     def _retry(self, first: Message, job: FirstJob) -> None:
         due = self._tx.now + self._policy.delay(job.spent)
         resume_route(self._queues, job.waits_for, due)
-        if self._policy.is_batch:
-            _stop_in_place(self._tx, self._held, job, SliceState.READY).due = due
-        else:
-            _set_aside(self._queues, self._held, first, job, SliceState.READY).due = due
+        _run_again(self._queues, self._held, first, job, due, self._policy)
 
     def _halve(self, messages: list[Message]) -> None:
         """Let each half of a failed batch run once, by itself."""
@@ -207,7 +227,7 @@ class Failure:
             depth=source.depth,
             awaited=bool(self._partition.replay)
             or (source.awaited and source.target.group == self._partition.group),
-            headers=[(name, value) for name, value in message.headers if name == "traceparent" and value],
+            headers=trace_of(message.headers),
             variables=json.encode(values),
             lists={name: listed for name, listed in source.lists.items() if name not in values},
         )
@@ -238,9 +258,11 @@ def renew(queues: Queues, failed: Slice, due: float) -> None:
     if job.fails:
         fanouts.withdraw_answer(queues.tx, job.fails)
     resume_route(queues, job.waits_for, due)
-    failed.first_job = job._replace(spent=0, fails=None)
+    failed.first_job = job._replace(spent=0, fails=None, deferred_since=None)
     if failed.state != SliceState.DEAD:
         queues.release(failed)
         failed.due = due
     elif failed.partition.replay:  # it must not run beside the group's other work
-        barriers.put_up(queues.tx, failed.partition.group, failed.partition.replay, None)
+        barriers.put_up(
+            queues.tx, failed.partition.group, failed.partition.topic, failed.partition.replay, None
+        )

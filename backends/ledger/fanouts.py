@@ -11,7 +11,7 @@ from tokenbus.backends.ledger import files, subscribers
 from tokenbus.backends.ledger.tables import FANOUTS, FINALIZERS, OUTBOX, SLICES
 from tokenbus.backends.ledger.transaction import P, Tx, among
 from tokenbus.contracts.fanout import Answer, FanOut
-from tokenbus.contracts.messages import shared_key
+from tokenbus.contracts.messages import outbox_key
 from tokenbus.contracts.states import FanOutState, Halt, SliceState
 
 decode = msgpack.Decoder(FanOut).decode
@@ -51,7 +51,7 @@ def store(tx: Tx, new: Sequence[tuple[FanOut, bool]]) -> None:
     """Insert fan-outs, each with whether it is cancelled, and put the others in the outbox in this order."""
     tx.insert(FANOUTS, [_row(tx, *each) for each in new])
     unsent = [
-        {"fanout": fanout.id, "topic": fanout.target.topic, "key": shared_key(fanout), "body": fanout.outbox}
+        {"fanout": fanout.id, "topic": fanout.target.topic, "key": outbox_key(fanout), "body": fanout.outbox}
         for fanout, is_cancelled in new
         if fanout.total and not is_cancelled
     ]
@@ -75,7 +75,9 @@ def store(tx: Tx, new: Sequence[tuple[FanOut, bool]]) -> None:
 
 
 def _is_needed_by_readers(fanout: FanOut) -> bool:
-    return bool(fanout.total and (fanout.form != "event" or fanout.variables != b"{}" or fanout.files))
+    if fanout.form in ("event", "bundle"):  # their records hold all but the variables
+        return bool(fanout.total and (fanout.variables != b"{}" or fanout.list_files))
+    return bool(fanout.total)
 
 
 def _row(tx: Tx, fanout: FanOut, is_cancelled: bool) -> dict[str, Any]:
@@ -90,10 +92,11 @@ def _row(tx: Tx, fanout: FanOut, is_cancelled: bool) -> dict[str, Any]:
         "role": fanout.role,
         "is_awaited": fanout.awaited,
         "is_plain": not has_sequel and fanout.role != "replay",
+        "is_bundle": fanout.form == "bundle",
         "topic": target.topic,
         "group_name": target.group,
         "profile": target.profile,
-        "key": shared_key(fanout),
+        "key": outbox_key(fanout),
         "lanes": fanout.lanes,
         "payload": fanout.payload,
         "created": tx.now,

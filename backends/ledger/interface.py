@@ -6,6 +6,7 @@ that it names.
 
 import asyncio
 import copy
+import time
 from collections.abc import Callable, Collection
 from enum import Enum
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
@@ -18,16 +19,23 @@ from tokenbus.backends.ledger import (
     cancelling,
     claims,
     control,
+    delayed,
+    diversions,
     fanouts,
     files,
+    key_barriers,
     location,
     outbox,
+    permits,
     publishing,
     refusals,
     replays,
+    results,
     retention,
     runs,
+    schedules,
     settlements,
+    sources,
     subscriptions,
     workers,
 )
@@ -100,6 +108,11 @@ class Ledger:
     def id(self) -> str:
         return self._connection.id
 
+    @property
+    def is_open(self) -> bool:
+        """Whether it has been reached, so that asking for its `id` does not block."""
+        return self._connection.is_open
+
     async def in_snapshot(
         self, work: Callable[Concatenate["Ledger", P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
@@ -115,11 +128,20 @@ class Ledger:
     def close(self) -> None:
         self._connection.database.close()
 
+    def move_clock(self, seconds: float) -> None:
+        """Put this process's view of the time forward, for a test."""
+        self._connection.skew += seconds
+
+    def local_time(self) -> float:
+        """Give this host's time, as far as a test has not moved it."""
+        return time.time() + self._connection.skew
+
     now = _Operation(READ, _now)
 
     # A runner's claim.
     claim = _Operation(SHARED, claims.claim, lambda holder, *_: claims.runner_lock(holder.runner))
     apply = _Operation(SHARED, settlements.apply, lambda asked: claims.runner_lock(asked.holder.runner))
+    permit = _Operation(SHARED, permits.grant_more)
     make_way = _Operation(SHARED, settlements.make_way, lambda runner, *_: claims.runner_lock(runner))
     take_over = _Operation(SHARED, settlements.take_over, lambda runner, *_: claims.runner_lock(runner))
 
@@ -139,6 +161,7 @@ class Ledger:
     root_progress = _Operation(LOOKUP, roots.root_progress)
     is_root_open = _Operation(READ, roots.is_open)
     count_items = _Operation(SHARED, fanouts.count_items)
+    results = _Operation(LOOKUP, results.page)
     note = _Operation(UNLOCKED, runs.note)
 
     # Workers.
@@ -152,7 +175,6 @@ class Ledger:
     lapsed_runners = _Operation(READ, workers.lapsed_runners)
     due = _Operation(READ, waiting.due)
     has_work = _Operation(READ, waiting.has_work)
-    is_running = _Operation(LOOKUP, waiting.is_running)
     at_rest = _Operation(READ, waiting.at_rest)
     has_stopped = _Operation(READ, waiting.has_stopped)
 
@@ -169,9 +191,13 @@ class Ledger:
 
     # Publishing, and the relay.
     is_published = _Operation(LOOKUP, publishing.is_published)
-    publish = _Operation(SHARED, publishing.publish, lambda fanout, *_: publishing.publish_lock(fanout.id))
+    publish = _Operation(SHARED, publishing.publish, lambda parts, *_: publishing.publish_lock(parts[0].id))
     take_unsent = _Operation(SHARED, outbox.take)
     record_round = _Operation(SHARED, refusals.record_round)
+    diverted_keys = _Operation(LOOKUP, diversions.keys)
+    divert = _Operation(SHARED, diversions.divert)
+    diverted_of = _Operation(LOOKUP, outbox.diverted_of)
+    store_delayed = _Operation(SHARED, delayed.store_part)
     renew_sending = _Operation(SHARED, outbox.renew)
     give_back_unsent = _Operation(SHARED, outbox.give_back)
     is_on_its_way = _Operation(LOOKUP, outbox.is_on_its_way)
@@ -179,6 +205,14 @@ class Ledger:
     retry_send = _Operation(SHARED, refusals.retry)
     refusal_holding = _Operation(READ, refusals.holding)
     delayed_keys = _Operation(LOOKUP, refusals.delayed_keys)
+
+    # What workers start by themselves.
+    start_delayed = _Operation(SHARED, delayed.start_due, lambda: delayed.LOCK)
+    configure_schedules = _Operation(SHARED, schedules.configure, lambda _: schedules.LOCK)
+    fire_schedules = _Operation(SHARED, schedules.fire, lambda _: schedules.LOCK)
+    lease_sources = _Operation(UNLOCKED, sources.lease)
+    source_position = _Operation(LOOKUP, sources.position)
+    advance_source = _Operation(SHARED, sources.advance)
 
     # Stored files.
     register_file = _Operation(SHARED, files.register)
@@ -190,11 +224,13 @@ class Ledger:
     # Commands.
     retry = _Operation(EXCLUSIVE, control.retry)
     skip = _Operation(EXCLUSIVE, control.skip)
+    set_paused = _Operation(EXCLUSIVE, control.set_paused)
     cancel_run = _Operation(EXCLUSIVE, cancelling.cancel_run)
     cancel_groups = _Operation(EXCLUSIVE, cancelling.cancel_groups)
     forget_groups = _Operation(EXCLUSIVE, cancelling.forget_groups)
     unsubscribe = _Operation(EXCLUSIVE, subscriptions.unsubscribe)
     begin_replay = _Operation(EXCLUSIVE, replays.begin)
+    holds_key = _Operation(READ, key_barriers.holds_key)
     count_replay = _Operation(READ, replays.count)
     stage_replay = _Operation(EXCLUSIVE, replays.stage)
     activate_replay = _Operation(EXCLUSIVE, replays.activate)
@@ -224,6 +260,7 @@ class Ledger:
     recent_runs = _Operation(READ, status.recent_runs)
     groups = _Operation(READ, status.groups)
     group_status = _Operation(READ, status.group_status)
+    count_delayed = _Operation(LOOKUP, delayed.count)
     profile_of = _Operation(READ, jobs.profile_of)
     refused_fanouts = _Operation(READ, jobs.refused_fanouts)
     refused_publications = _Operation(READ, jobs.refused_publications)

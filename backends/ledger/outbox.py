@@ -18,7 +18,7 @@ from tokenbus.backends.ledger.progress import Progress
 from tokenbus.backends.ledger.tables import FANOUTS, OUTBOX, UNEXAMINED
 from tokenbus.backends.ledger.transaction import P, Row, Tx, among
 from tokenbus.contracts.fanout import FanOut
-from tokenbus.contracts.messages import shared_key
+from tokenbus.contracts.messages import STREAM_KEY, outbox_key
 from tokenbus.contracts.states import FanOutState
 
 LEASE = 5.0
@@ -28,12 +28,22 @@ _AT_ONCE, _BYTES_AT_ONCE = 2000, 4_000_000
 @dataclass
 class Sending:
     fanout: FanOut
+    key: bytes | None
+    """By which it keeps its order in the outbox."""
     sent: int
     spooled: int
     partitions: int
     """How many the topic had when the fan-out began, so that it keeps its partitions; 0 if not known yet."""
     ahead: dict[int, int] = field(default_factory=dict)
     """For each lane that a broken-off round took beyond `sent`, its last counter that needs no sending."""
+    diverted: set[int] = field(default_factory=set)
+    """The counters of a bundle's events that other fan-outs send."""
+    has_left_stream: bool = False
+    """It was diverted whole during this round, and waits for its turn under its own key."""
+
+    @property
+    def is_in_stream(self) -> bool:
+        return self.key == STREAM_KEY
 
     @property
     def is_whole(self) -> bool:
@@ -54,6 +64,11 @@ class _Examined(NamedTuple):
 def is_free(row: FromClause = OUTBOX) -> ColumnElement[bool]:
     """Say that an outbox row waits for nothing but a relay."""
     return and_(row.c.waits_for.is_(None), row.c.refused.is_(None))
+
+
+def is_refused() -> ColumnElement[bool]:
+    """Say that an outbox row waits for `retry`, `skip` or `cancel`."""
+    return and_(OUTBOX.c.refusals > 0, OUTBOX.c.refused.is_not(None))  # the first is what has an index
 
 
 def is_sendable() -> ColumnElement[bool]:
@@ -150,7 +165,7 @@ def _look(
 def _read(tx: Tx, sender: str, topics: list[str], only: FanOut | None) -> list[Row]:
     if not only:
         rows = tx.over(lambda: _candidates(among(OUTBOX.c.topic, P.some)), topics, sender=sender)
-    elif (key := shared_key(only)) is None:
+    elif (key := outbox_key(only)) is None:
         rows = tx.all(lambda: _candidates(OUTBOX.c.fanout == P.id), sender=sender, id=only.id)
     else:
         rows = tx.all(
@@ -254,9 +269,8 @@ def _lease(tx: Tx, sender: str, seqs: list[int], partitions: int | None) -> None
 def _sendings(tx: Tx, seqs: list[int]) -> list[Sending]:
     rows = tx.over(
         lambda: (
-            select(
-                *OUTBOX.c["seq", "body", "partitions", "lanes_ahead"], *FANOUTS.c["spec", "sent", "spooled"]
-            )
+            select(*OUTBOX.c["seq", "key", "body", "partitions", "lanes_ahead", "diverted"])
+            .add_columns(*FANOUTS.c["spec", "sent", "spooled"])
             .join_from(OUTBOX, FANOUTS, FANOUTS.c.id == OUTBOX.c.fanout)
             .where(among(OUTBOX.c.seq, P.some))
         ),
@@ -265,10 +279,14 @@ def _sendings(tx: Tx, seqs: list[int]) -> list[Sending]:
     found = {
         row.seq: Sending(
             replace(fanouts.decode(row.spec), outbox=row.body),
+            row.key,
             row.sent,
             row.spooled,
             row.partitions or 0,
             lanes_ahead(row),
+            {counter for counter in msgpack.decode(row.diverted) if counter > row.sent}
+            if row.diverted
+            else set(),
         )
         for row in rows
     }
@@ -363,6 +381,20 @@ def is_on_its_way(tx: Tx, fanout_id: str) -> bool:
     """Tell whether a fan-out is unsent, and not because of a refusal or the jobs of an earlier one."""
     head = head_for(tx, fanout_id)
     return bool(head) and head.waits_for is None and head.refused is None
+
+
+def diverted_of(tx: Tx, run: str) -> list[FanOut]:
+    """List the unsent fan-outs to which a run's events were diverted."""
+    specs = tx.column(
+        lambda: (
+            select(FANOUTS.c.spec)
+            .join_from(OUTBOX, FANOUTS, FANOUTS.c.id == OUTBOX.c.fanout)
+            .where(OUTBOX.c.is_diverted, FANOUTS.c.run == P.run)
+            .order_by(OUTBOX.c.seq)
+        ),
+        run=run,
+    )
+    return [replace(fanouts.decode(spec), is_streamed=False) for spec in specs]
 
 
 def stands_at(tx: Tx, fanout_id: str, sent: int) -> bool:

@@ -7,7 +7,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 from sqlalchemy import delete, select
 
-from tokenbus.backends.ledger import cancelled, failures, fanouts, files, runs
+from tokenbus.backends.ledger import cancelled, delayed, failures, fanouts, files, results, runs
 from tokenbus.backends.ledger.progress import Progress
 from tokenbus.backends.ledger.queues import Queues
 from tokenbus.backends.ledger.slices import Slice
@@ -16,7 +16,7 @@ from tokenbus.backends.ledger.transaction import P, Tx
 from tokenbus.contracts import limits
 from tokenbus.contracts.fanout import Answer, FanOut, Plan
 from tokenbus.contracts.messages import Message
-from tokenbus.contracts.outcomes import Done, Failed, Interrupted, Outcome, Routing
+from tokenbus.contracts.outcomes import Deferred, Done, Failed, Interrupted, Outcome, Routing
 from tokenbus.contracts.plan import Verdict, follow
 from tokenbus.contracts.protocol import JobFailed
 from tokenbus.contracts.states import Halt, SliceState
@@ -66,6 +66,8 @@ class Application:
         self.has_started_cancelled = False
         self._cancelled_runs: set[str] = set()
         self._halts: dict[str, Halt] = {}
+        self._delayed: list[FanOut] = []
+        self._returned: list[tuple[str, int, bytes]] = []
 
     def apply(self, outcomes: Iterable[Outcome]) -> None:
         own = [outcome for outcome in outcomes if outcome.slice in self._held]
@@ -82,6 +84,8 @@ class Application:
                     done[outcome.slice].append(outcome)
                 else:
                     others[outcome.slice, outcome.first] = outcome, verdict
+        delayed.store(self._tx, self._delayed)
+        results.store(self._tx, self._returned)
         files.release(self._tx, holders)
         for slice_id, each in done.items():
             self._finish(self._held[slice_id], each)
@@ -118,12 +122,15 @@ class Application:
 
         None if its jobs are done; they are then added to the `holders` of files.
         """
-        if isinstance(outcome, Failed | Interrupted):
+        if isinstance(outcome, Failed | Deferred | Interrupted):
             return Verdict()
         held, planned = self._held[outcome.slice], self._planned(outcome)
         for message, plan in planned:
             is_cancelled = self._is_cancelled(held, message)
-            verdict = self._follow(plan, is_cancelled=is_cancelled)
+            if plan.events and not is_cancelled:
+                self._publish(plan.events)
+            is_new = type(outcome) is Done and not message.attempts
+            verdict = self._follow(plan, is_cancelled=is_cancelled, is_new=is_new)
             if (verdict.error or verdict.waits_for) and not is_cancelled:
                 return verdict
             if plan.results and (source := fanouts.get(self._tx, message.fanout)) and source.finalizes:
@@ -132,12 +139,25 @@ class Application:
             overtaken = {message.offset for message, _ in planned if self._is_cancelled(held, message)}
             self.cancelled.setdefault(held, set()).update(overtaken)
             return Verdict()
-        holders += [held.partition.job_id(message) for message, _ in planned]
+        for message, plan in planned:
+            if plan.returned and message.fanout:
+                self._returned.append((message.fanout, message.counter, plan.returned))
+            holders.append(held.partition.job_id(message))
         return None
 
-    def _follow(self, plan: Plan, *, is_cancelled: bool) -> Verdict:
+    def _publish(self, events: list[FanOut]) -> None:
+        """Start what a handler has published. A plan that is kept for later is kept without it."""
+        for fanout in events:
+            if fanout.is_delayed_bundle and fanout.outbox:
+                self._delayed += delayed.unbundled(fanout, fanout.outbox.splitlines())
+            elif fanout.due:
+                self._delayed.append(fanout)
+            else:
+                self._progress.start(fanout, is_new=True)
+
+    def _follow(self, plan: Plan, *, is_cancelled: bool, is_new: bool) -> Verdict:
         def send(fanout: FanOut) -> Answer | None:
-            self._progress.start(fanout, is_cancelled=is_cancelled)
+            self._progress.start(fanout, is_cancelled=is_cancelled, is_new=is_new)
             self.has_started_cancelled |= is_cancelled
             if is_cancelled or not fanout.waited_for:
                 return Answer()
@@ -181,8 +201,13 @@ class Application:
             self._queues.pass_over(held, overtaken)
         elif isinstance(outcome, Failed):
             self._fail(held, outcome, None)
+        elif isinstance(outcome, Deferred):
+            if failed := failures.defer(self._queues, held, outcome):
+                self._fail(held, failed, None)
         elif isinstance(outcome, Routing):
-            route = (outcome.plans[outcome.first], verdict.waits_for) if verdict.waits_for else None
+            route = None
+            if verdict.waits_for:
+                route = replace(outcome.plans[outcome.first], events=[]), verdict.waits_for
             if verdict.error:
                 error = shorten(verdict.error, limits.ERROR_CHARACTERS)
                 self._fail(

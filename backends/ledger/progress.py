@@ -14,12 +14,12 @@ from typing import Any
 from msgspec import json
 from sqlalchemy import Select, delete, select, update
 
-from tokenbus.backends.ledger import fanouts, files, runs, subscribers
+from tokenbus.backends.ledger import bundles, fanouts, files, runs, subscribers
 from tokenbus.backends.ledger.partitions import Partition
 from tokenbus.backends.ledger.tables import FANOUTS, FINALIZERS, OUTBOX, THROUGHPUT
 from tokenbus.backends.ledger.transaction import P, Row, Tx, among
 from tokenbus.contracts.fanout import Answer, FanOut, derive_id
-from tokenbus.contracts.messages import Message
+from tokenbus.contracts.messages import Message, trace_of
 from tokenbus.contracts.states import FanOutState, Halt
 from tokenbus.contracts.variables import called
 
@@ -42,6 +42,7 @@ class Change:
     """How many of its records the bus has, and the bytes of their tokens."""
     left_out: int = 0
     """Records that will never be sent."""
+    diverted: int = 0
     is_sent: bool = False
     is_abandoned: bool = False
     """It is cancelled, and none of its calls is in flight."""
@@ -67,17 +68,31 @@ def _locked_rows() -> Select[Any]:
 class Progress:
     def __init__(self, tx: Tx) -> None:
         self._tx = tx
-        self._starts: dict[str, tuple[FanOut, bool]] = {}
+        self._starts: dict[str, FanOut] = {}
+        self._cancelled: set[str] = set()
+        self._sealed: set[str] = set()
         self.changes: dict[str, Change] = defaultdict(Change)
         self.done, self.failed = Counter[str](), Counter[str]()
         """Jobs, by group."""
 
-    def start(self, fanout: FanOut, *, is_cancelled: bool = False) -> None:
-        """Put a fan-out in the outbox, unless it has been started before."""
-        self._starts.setdefault(fanout.id, (fanout, is_cancelled))
+    def start(self, fanout: FanOut, *, is_cancelled: bool = False, is_new: bool = False) -> None:
+        """Put a fan-out in the outbox, unless it has been started before.
+
+        One that `is_new` has not, and never will be again, so it may be merged with others.
+        """
+        self._starts.setdefault(fanout.id, fanout)
+        if is_cancelled:
+            self._cancelled.add(fanout.id)
+        if is_cancelled or not is_new:
+            self._sealed.add(fanout.id)
 
     def count(self, partition: Partition, messages: list[Message], *, is_done: bool) -> None:
-        """Count messages that a group has finished, as done or else as skipped."""
+        """Count jobs that a group has finished, as done or else as skipped."""
+        self.count_for_fanouts(partition, messages, is_done=is_done)
+        if is_done:
+            self.done[partition.group] += len(messages)
+
+    def count_for_fanouts(self, partition: Partition, messages: list[Message], *, is_done: bool) -> None:
         if partition.replay:
             counts = Counter({partition.replay: len(messages)})
         else:
@@ -85,8 +100,6 @@ class Progress:
         for fanout_id, count in counts.items():
             change = self.changes[fanout_id]
             (change.done if is_done else change.skipped)[partition.group] += count
-        if is_done:
-            self.done[partition.group] += len(messages)
 
     def flush(self) -> None:
         """Write the starts and counts, and then whatever they bring about, until nothing more does."""
@@ -106,8 +119,9 @@ class Progress:
             self._write(changes)
 
     def store_starts(self) -> None:
-        begun, starts, self._starts = fanouts.existing(self._tx, self._starts), self._starts, {}
-        new = [each for fanout_id, each in starts.items() if fanout_id not in begun]
+        starts, self._starts = bundles.merge(self._starts.values(), self._sealed), {}
+        begun = fanouts.existing(self._tx, [each.id for each in starts])
+        new = [(each, each.id in self._cancelled) for each in starts if each.id not in begun]
         fanouts.store(self._tx, new)
         for fanout, _ in new:
             if fanout.parent:
@@ -210,6 +224,7 @@ def _counted(row: Row, change: Change) -> Row:
         skipped=row.skipped + change.skipped.get(row.group_name, 0) + change.left_out,
         children=row.children + change.children,
         taken=row.taken + change.taken,
+        diverted=row.diverted + change.diverted,
         sent=sent,
         spooled=spooled,
         incomplete=incomplete,
@@ -270,7 +285,8 @@ def _completion(row: Row, fanout: FanOut) -> FanOut:
         depth=fanout.depth,
         began=fanout.began,
         awaited=fanout.awaited,
-        headers=fanout.headers,
+        headers=trace_of(fanout.headers),
+        results_of=fanout.id if fanout.keeps_results else None,
         variables=fanout.variables,
         lists=fanout.lists,
         overrides=overrides,

@@ -229,6 +229,7 @@ class Queues:
             )
         }
         rows, bodies = [], []
+        gates = {replay: barriers.gate_of(self.tx, replay) for replay in {e.partition.replay for e in added}}
         for each, new_id in zip(added, self._new_ids(len(added)), strict=True):
             each.id, (group, topic, number, replay, _) = new_id, each.partition
             if each.state == SliceState.BEHIND and (group, each.queue) not in headed:
@@ -237,7 +238,7 @@ class Queues:
             headed.add((group, each.queue))
             bodies.append({"id": new_id, "body": each.body_to_store()})
             place = {"group_name": group, "topic": topic, "partition": number, "replay": replay}
-            rows.append({"id": new_id, **place, **each.columns()})
+            rows.append({"id": new_id, **place, "gate": gates[replay], **each.columns()})
         self.tx.insert(SLICES, rows)
         self.tx.insert(BODIES, bodies)
 

@@ -6,12 +6,13 @@ A refused fan-out stays in the outbox until it is retried, skipped or cancelled,
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Select, func, or_, select, update
+from sqlalchemy import Select, and_, func, or_, select, update
 
 from tokenbus.backends.ledger import outbox, subscribers
 from tokenbus.backends.ledger.progress import Progress
 from tokenbus.backends.ledger.tables import FANOUTS, OUTBOX, SUBSCRIPTIONS
 from tokenbus.backends.ledger.transaction import P, Row, Tx, among
+from tokenbus.contracts.messages import STREAM_KEY
 
 
 class RefusedSend(NamedTuple):
@@ -40,11 +41,11 @@ class RefusedSend(NamedTuple):
             row.fanout,
             row.run,
             row.topic,
-            row.key,
+            None if row.key == STREAM_KEY else row.key,
             row.total,
             row.sent,
             row.lanes,
-            outbox.lanes_ahead(row),
+            {} if row.key == STREAM_KEY else outbox.lanes_ahead(row),
         )
         return cls(
             *fanout,
@@ -125,7 +126,7 @@ def _refused() -> Select[Any]:
     return (
         select(*own, *FANOUTS.c["run", "total", "sent", "lanes", "group_name"])
         .join_from(OUTBOX, FANOUTS, FANOUTS.c.id == OUTBOX.c.fanout)
-        .where(OUTBOX.c.refusals > 0, OUTBOX.c.refused.is_not(None))
+        .where(outbox.is_refused())
         .order_by(OUTBOX.c.seq)
     )
 
@@ -153,19 +154,13 @@ def sends(
 
 
 def any_send(tx: Tx) -> bool:
-    return bool(
-        tx.value(
-            lambda: select(OUTBOX.c.seq).where(OUTBOX.c.refusals > 0, OUTBOX.c.refused.is_not(None)).limit(1)
-        )
-    )
+    return bool(tx.value(lambda: select(OUTBOX.c.seq).where(outbox.is_refused()).limit(1)))
 
 
 def count_sends(tx: Tx, owner: str) -> int:
     return int(
         tx.value(
-            lambda: select(func.count()).where(
-                OUTBOX.c.refusals > 0, OUTBOX.c.refused.is_not(None), OUTBOX.c.owner == P.owner
-            ),
+            lambda: select(func.count()).where(outbox.is_refused(), OUTBOX.c.owner == P.owner),
             owner=owner,
         )
     )
@@ -202,18 +197,14 @@ def delayed_keys(tx: Tx, topic: str) -> set[bytes]:
 
 def records_behind(tx: Tx, refused: RefusedSend) -> int:
     """Count the records of the later fan-outs of its key."""
-    if refused.key is None:
-        return 0
-    count = tx.value(
-        lambda: (
-            select(func.sum(FANOUTS.c.total - FANOUTS.c.sent))
-            .join_from(OUTBOX, FANOUTS, FANOUTS.c.id == OUTBOX.c.fanout)
-            .where(OUTBOX.c.topic == P.topic, OUTBOX.c.key == P.key, OUTBOX.c.fanout != P.id)
-        ),
-        topic=refused.topic,
-        key=refused.key,
-        id=refused.id,
+    own = OUTBOX.alias("own")
+    statement = (
+        select(func.sum(FANOUTS.c.total - FANOUTS.c.sent))
+        .join_from(OUTBOX, FANOUTS, FANOUTS.c.id == OUTBOX.c.fanout)
+        .join(own, and_(own.c.topic == OUTBOX.c.topic, own.c.key == OUTBOX.c.key))
+        .where(own.c.fanout == P.id, OUTBOX.c.fanout != P.id)
     )
+    count = tx.value(statement, id=refused.id)
     return int(count or 0)
 
 
@@ -278,7 +269,7 @@ def any_stands(tx: Tx) -> bool:
         tx.value(
             lambda: select(
                 or_(
-                    select(OUTBOX.c.seq).where(OUTBOX.c.refusals > 0, OUTBOX.c.refused.is_not(None)).exists(),
+                    select(OUTBOX.c.seq).where(outbox.is_refused()).exists(),
                     select(SUBSCRIPTIONS).where(SUBSCRIPTIONS.c.refused.is_not(None)).exists(),
                 )
             )

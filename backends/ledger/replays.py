@@ -29,11 +29,12 @@ from tokenbus.contracts.states import SliceState
 _LEASE = 30
 
 
-def begin(tx: Tx, replay: FanOut, step: Step) -> None:
+def begin(tx: Tx, replay: FanOut, step: Step, topic: str) -> None:
     subscriptions.add_groups(tx, [step])
     runs.begin(tx, replay.run)
     tx.pending(Progress).start(replay)
-    barriers.put_up(tx, step.topic, replay.id, tx.now + _LEASE)
+    tx.flush()
+    barriers.put_up(tx, step.topic, topic, replay.id, tx.now + _LEASE)
 
 
 def _renew(tx: Tx, replay: FanOut, until: float | None) -> None:
@@ -95,6 +96,7 @@ def _vet(
     for message in messages:
         if message.kind == Kind.CALL and message.fanout not in known:
             raise TokenbusError(f"the run of the call at offset {message.offset} is no longer in the ledger")
+        message = admission.as_it_counts(message, known, partition)
         source = admission.source_of(message, known)
         if not message.problem and not admission.objection(
             message, source, partition.topic, is_own_topic=True
@@ -165,7 +167,9 @@ def messages_of(tx: Tx, run: str, topic: str, read_by: str | None) -> int:
     """Count the messages that a run has sent to a topic; with `read_by`, those taken in by that group."""
     rows = tx.all(
         lambda: (
-            select(FANOUTS.c.group_name, func.sum(FANOUTS.c.sent), func.sum(FANOUTS.c.taken))
+            select(
+                FANOUTS.c.group_name, func.sum(FANOUTS.c.sent - FANOUTS.c.diverted), func.sum(FANOUTS.c.taken)
+            )
             .where(FANOUTS.c.run == P.run, FANOUTS.c.topic == P.topic, FANOUTS.c.role != "replay")
             .group_by(FANOUTS.c.group_name)
         ),

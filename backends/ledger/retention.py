@@ -16,7 +16,9 @@ from tokenbus.backends.ledger.tables import (
     NOTES,
     PENDING_SUBSCRIBERS,
     REPLAY_BARRIERS,
+    RESULTS,
     RUNS,
+    SCHEDULES,
     SLICES,
     SUBSCRIPTIONS,
     THROUGHPUT,
@@ -195,6 +197,7 @@ def _old_fanouts() -> ClauseElement:
         _none(other, other.c.run == FANOUTS.c.run, other.c.state != FanOutState.DONE),
         _none(PENDING_SUBSCRIBERS, PENDING_SUBSCRIBERS.c.fanout == FANOUTS.c.id),
         _none(SLICES, SLICES.c.run == FANOUTS.c.run),
+        _none(SCHEDULES, SCHEDULES.c.last_run == FANOUTS.c.run),  # the next tick asks how it ended
         # A cancelled one stays while any of its messages may still be met.
         FANOUTS.c.halt.is_(None) | (is_read & _none(SLICES, SLICES.c.run.is_(None))),
         FANOUTS.c.topic.not_in(select(SLICES.c.topic).where(SLICES.c.replay != "")),
@@ -222,11 +225,24 @@ def _old_notes() -> ClauseElement:
     return _some_old(NOTES, NOTES.c.written < P.before, _none(FANOUTS, FANOUTS.c.run == NOTES.c.run))
 
 
+def _prune_results(tx: Tx) -> None:
+    """Delete the results whose fan-outs are gone, going from one fan-out to the next along the index."""
+    fanout_id = ""
+    while fanout_id := tx.value(
+        lambda: select(RESULTS.c.fanout).where(RESULTS.c.fanout > P.id).order_by(RESULTS.c.fanout).limit(1),
+        id=fanout_id,
+    ):
+        if not fanouts.existing(tx, [fanout_id]):
+            while tx.all(lambda: _some_old(RESULTS, RESULTS.c.fanout == P.id), id=fanout_id):
+                tx.next_step()
+
+
 def prune(tx: Tx, before: float) -> None:
     """Forget what ended before this time, a step at a time."""
     for statement in (_old_fanouts, _old_runs, _old_lanes, _old_failures, _old_notes):
         while len(tx.all(statement, before=before)) >= _STEP:
             tx.next_step()
+    _prune_results(tx)
     tx.run(
         lambda: delete(THROUGHPUT).where(THROUGHPUT.c.minute < P.minute), minute=int(tx.now // 60) - 24 * 60
     )

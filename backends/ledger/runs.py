@@ -2,10 +2,16 @@
 
 from collections.abc import Iterable
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, and_, select
 
-from tokenbus.backends.ledger.tables import NOTES, RUNS
+from tokenbus.backends.ledger.tables import FANOUTS, NOTES, RUNS
 from tokenbus.backends.ledger.transaction import P, Tx, among
+from tokenbus.contracts.states import FanOutState
+
+
+def is_awaited() -> ColumnElement[bool]:
+    """Say that the run `P.run` still waits for a fan-out."""
+    return and_(FANOUTS.c.run == P.run, FANOUTS.c.state != FanOutState.DONE, FANOUTS.c.is_awaited)
 
 
 def begin(tx: Tx, run: str) -> None:

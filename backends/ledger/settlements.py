@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import delete, select
 
-from tokenbus.backends.ledger import barriers, cancelled, claims, outcomes, slices
+from tokenbus.backends.ledger import barriers, cancelled, claims, outcomes, permits, slices
 from tokenbus.backends.ledger.claims import ClaimedSlice, Holder
 from tokenbus.backends.ledger.queues import Queues
 from tokenbus.backends.ledger.slices import Slice
@@ -41,6 +41,8 @@ class Settlement:
     """Of those, the ones whose keys are worth spreading over idle runners."""
     extended: set[int] = field(default_factory=set)
     """These take in the slices behind them, whose keys may fill the runner's free places."""
+    places: dict[str, int] = field(default_factory=dict)
+    """For groups with `max_running`: how many of its places the claim keeps."""
 
 
 @dataclass
@@ -177,7 +179,9 @@ def _locked_claim(tx: Tx, epoch: int) -> Row:
     return tx.one(lambda: select(CLAIMS).where(CLAIMS.c.epoch == P.epoch).with_for_update(), epoch=epoch)
 
 
-def _end_claim(tx: Tx, epoch: int) -> None:
+def _end_claim(tx: Tx, epoch: int, *, has_places: bool) -> None:
+    if has_places:
+        permits.release(tx, epoch)
     tx.run(lambda: delete(CLAIMS).where(CLAIMS.c.epoch == P.epoch), epoch=epoch)
 
 
@@ -222,8 +226,9 @@ def apply(tx: Tx, asked: Settlement) -> Applied | None:
     applied.released = list(looked_at - {each.id for each in kept})
     applied.has_ended = not kept and looked_at >= asked.known.keys()
     if applied.has_ended:
-        _end_claim(tx, epoch)
+        _end_claim(tx, epoch, has_places=bool(asked.places) or is_disturbed)
     else:
+        permits.keep_places(tx, epoch, asked.places)
         # After a repeat the runner has yet to give back whatever someone else asked for.
         changes = {"applied": asked.number, "lease": asked.holder.lease, "must_apply": is_repeat}
         tx.update(CLAIMS.c.epoch, {epoch: changes})
@@ -278,7 +283,7 @@ def take_over(tx: Tx, runner: str, last_outcomes: list[Outcome] | None) -> Appli
         for held in settling.running():
             settling.give_back(held, ())
         applied, _ = settling.finish()
-        _end_claim(tx, epoch)
+        _end_claim(tx, epoch, has_places=True)
     return applied and _written(tx, applied)
 
 

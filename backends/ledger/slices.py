@@ -34,6 +34,7 @@ class FirstJob(NamedTuple):
     waits_for: str | None = None
     fails: str | None = None
     plan: bytes | None = None
+    deferred_since: float | None = None
 
     def of(self, partition: Partition, message: Message) -> "FirstJob":
         """Fill in whose it is."""

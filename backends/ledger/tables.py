@@ -36,6 +36,10 @@ def _count(name: str, default: int = 0) -> Column[int]:
     return Column(name, BigInteger, nullable=False, server_default=sa.text(str(default)))
 
 
+def _seconds(name: str) -> Column[float]:
+    return Column(name, Double, nullable=False, server_default=sa.text("0"))
+
+
 def _flag(name: str) -> Column[bool]:
     return Column(name, Boolean, nullable=False, server_default=sa.false())
 
@@ -77,6 +81,11 @@ GROUPS = Table(
     # Whose slices may run: "" for the group's own, a replay's id, or null while a replay is being queued.
     Column("replay", Text, server_default=""),
     _count("code_version"),  # runners look for edited handlers when it changes
+    _flag("is_paused"),
+    _flag("has_key_barriers"),
+    _flag("has_max_running"),
+    _seconds("spacing"),  # of its rate limit's slots
+    _seconds("last_slot"),
 )
 SUBSCRIPTIONS = Table(
     "subscriptions",
@@ -117,13 +126,29 @@ CANCEL_MARKS = Table(  # a group drops what it reads before this offset
     _required("end_offset", BigInteger),
     Column("key", LargeBinary),
 )
-REPLAY_BARRIERS = Table(  # the first of a group decides its `replay`
+REPLAY_BARRIERS = Table(  # a group's first that has no key decides its `replay`
     "replay_barriers",
     _SCHEMA,
     _serial("seq"),
     _required("group_name", Text),
     _required("fanout", Text),
     Column("staging_until", Double),
+    Column("topic", Text),
+    Column("key", LargeBinary),  # set if only this key of the topic has to wait
+)
+SCHEDULES = Table(
+    "schedules",
+    _SCHEMA,
+    _key("group_name"),
+    _required("rule", Text),
+    _required("timezone", Text),
+    _required("next_tick", Double),
+    Column("last_run", Text),
+    Column("last_tick", Double),
+    Column("previous", Double),  # the tick of the last successful run before that one
+)
+SOURCES = Table(
+    "sources", _SCHEMA, _key("name"), Column("worker", Text), _count("version"), Column("state", LargeBinary)
 )
 
 # What is sent.
@@ -148,6 +173,7 @@ FANOUTS = Table(
     _required("role", Text),
     _flag("is_awaited"),
     _flag("is_plain"),  # nothing but its parent hangs on its end, so its spec need not be read for that
+    _flag("is_bundle"),
     _required("topic", Text),
     Column("group_name", Text),  # null for events, which nobody answers
     Column("profile", Text),
@@ -164,6 +190,7 @@ FANOUTS = Table(
     _count("taken"),  # by its group's intake
     _count("done"),
     _count("skipped"),
+    _count("diverted"),  # the events of a bundle that other fan-outs send
     _count("children"),  # the unfinished fan-outs that its calls have started
     _count("items_read"),  # as its jobs report them, for the progress bar
     _flag("has_cancelled_part"),
@@ -185,7 +212,7 @@ OUTBOX = Table(
     _count("turn", UNEXAMINED),  # the order within its key
     Column("waits_for", Text),  # an earlier fan-out of its key, at whose next step it is looked at again
     Column("sender", Text),
-    Column("leased_until", Double, nullable=False, server_default=sa.text("0")),
+    _seconds("leased_until"),
     Column("partitions", BigInteger),  # how many the topic had when it began
     Column("lanes_ahead", LargeBinary),  # the lanes that a broken-off round took beyond `sent`
     Column("refused", Double),  # when the bus refused it; it then waits for `retry`, `skip` or `cancel`
@@ -194,6 +221,22 @@ OUTBOX = Table(
     _count("refused_counter"),  # the one record that was refused, or 0 for all
     Column("owner", Text),  # the group under which a refusal is shown
     Column("body", LargeBinary),  # its tokens or values, when they are few
+    Column("diverted", LargeBinary),  # the counters of a bundle's events that other fan-outs send
+    _flag("is_diverted"),  # its key's later events leave their stream too, and queue behind it
+)
+DELAYED = Table(
+    "delayed",
+    _SCHEMA,
+    _serial("seq"),
+    _required("id", Text),
+    _required("run", Text),
+    _required("topic", Text),
+    Column("key", LargeBinary),
+    _required("due", Double),
+    _required("spec", LargeBinary),
+)
+RESULTS = Table(
+    "results", _SCHEMA, _key("fanout"), _key("counter", BigInteger), _required("value", LargeBinary)
 )
 FINALIZERS = Table(  # each is started when its root fan-out has nothing else left
     "finalizers",
@@ -232,6 +275,9 @@ CLAIMS = Table(
     _count("applied"),  # how often its runner has applied outcomes
     _flag("must_apply"),  # someone else has changed its slices, or wants them back
 )
+PLACES = Table(  # what each claim has of a group's `max_running`
+    "places", _SCHEMA, _key("group_name"), _key("epoch", BigInteger), _count("taken"), _count("most")
+)
 OUTCOMES = Table(  # recorded, and not yet applied
     "outcomes",
     _SCHEMA,
@@ -250,6 +296,7 @@ SLICES = Table(
     _required("topic", Text),
     _required("partition", BigInteger),
     _required("replay", Text),
+    _required("gate", Text),  # it may run while this is its group's `replay`
     _required("queue", LargeBinary),
     _required("sharing", _one_of(Sharing, "slices_sharing")),
     Column("run", Text),  # when all its messages have the same
@@ -273,6 +320,7 @@ SLICES = Table(
     _count("span", 1),  # the size of its batch
     Column("waits_for", Text),  # the synchronous fan-out that it has started
     Column("fails", Text),  # the synchronous fan-out that fails with it
+    Column("deferred_since", Double),  # when it first raised `Retry`
     Column("plan", LargeBinary),  # set when its handler has run, and its routes go on
     CheckConstraint("(state = 'running') = (epoch IS NOT NULL)", name="slices_claimed_when_running"),
     CheckConstraint("state <> 'waiting' OR waits_for IS NOT NULL", name="slices_waiting_for_a_route"),
@@ -354,11 +402,16 @@ _INDEXES = [
     _Index(OUTBOX, "keyed", "topic key turn seq", "key IS NOT NULL"),
     _Index(OUTBOX, "waiting", "waits_for", "waits_for IS NOT NULL"),
     _Index(OUTBOX, "refused", "seq", "refusals > 0"),
+    _Index(OUTBOX, "diverted", "topic", "is_diverted"),
+    _Index(DELAYED, "id", "id", is_unique=True),
+    _Index(DELAYED, "run", "run"),
+    _Index(DELAYED, "due", "due seq"),
+    _Index(PLACES, "epoch", "epoch"),
     _Index(FILES, "keep", "keep_until"),
     _Index(FILE_REFS, "name", "name"),
     _Index(SLICES, "queue", "group_name queue id"),
     _Index(SLICES, "head", "queue group_name", "state <> 'behind' AND state <> 'dead'", is_unique=True),
-    _Index(SLICES, "ready", "group_name replay due", "state = 'ready'"),
+    _Index(SLICES, "ready", "group_name gate due", "state = 'ready'"),
     _Index(SLICES, "claimed", "epoch", "epoch IS NOT NULL"),
     _Index(SLICES, "unfinished", "group_name topic partition low", "state <> 'dead' AND replay = ''"),
     _Index(SLICES, "shared", "group_name topic partition", "sharing <> 'key' AND replay = ''"),

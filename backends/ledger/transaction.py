@@ -54,7 +54,10 @@ Gathered = TypeVar("Gathered", bound=Pending)
 
 
 class Tx:
-    def __init__(self, connection: Connection, database: LedgerDatabase, access: Access) -> None:
+    """`skew` is added to the database's time."""
+
+    def __init__(self, connection: Connection, database: LedgerDatabase, access: Access, skew: float) -> None:
+        self._skew = skew
         self._connection, self._database, self._access = connection, database, access
         self._driver = connection.connection
         self.dialect = database.engine.dialect.name
@@ -65,9 +68,13 @@ class Tx:
         self._pending: dict[type[Pending], Pending] = {}
 
     def begin(self, locks: Collection[str] = ()) -> Self:
-        self.now = self._database.begin(self._connection, self._access, locks)
-        self._locks = set(locks)
+        self.now = self._database.begin(self._connection, self._access, locks) + self._skew
+        self._locks, self._began = set(locks), time.monotonic()
         return self
+
+    def time(self) -> float:
+        """Give the ledger's time, which has moved on since `now`."""
+        return self.now + time.monotonic() - self._began
 
     def flush(self) -> None:
         """Write the pending changes."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, and_, delete, or_, select, update
 
-from tokenbus.backends.ledger import outbox, refusals, subscriptions
+from tokenbus.backends.ledger import outbox, permits, refusals, subscriptions
 from tokenbus.backends.ledger.tables import CLAIMS, SLICES, SUBSCRIPTIONS, WORKERS
 from tokenbus.backends.ledger.transaction import P, Tx, among
 from tokenbus.backends.processes import Identity
@@ -27,20 +27,20 @@ def lease_of(steps: Sequence[Step]) -> float:
     return min(_LONGEST_READER_LEASE, *(step.lease for step in steps))
 
 
-def _is_alive() -> ColumnElement[bool]:
+def is_alive() -> ColumnElement[bool]:
     return WORKERS.c.renewed + WORKERS.c.lease > P.now
 
 
 def _is_unread() -> ColumnElement[bool]:
-    return ~select(WORKERS).where(WORKERS.c.id == SUBSCRIPTIONS.c.reader, _is_alive()).exists()
+    return ~select(WORKERS).where(WORKERS.c.id == SUBSCRIPTIONS.c.reader, is_alive()).exists()
 
 
 def join(tx: Tx, steps: Sequence[Step]) -> None:
     """Make a starting worker's groups known."""
     subscriptions.subscribe(tx, steps)
-    refusals.forget_reads(
-        tx, [step.topic for step in steps]
-    )  # they may be lifted; if not, they are met again
+    permits.configure(tx, steps)
+    # They may be lifted; if not, they are met again.
+    refusals.forget_reads(tx, [step.topic for step in steps])
 
 
 def heartbeat(
@@ -101,7 +101,7 @@ def others(tx: Tx, worker: str) -> list[OtherWorker]:
 
 def per_group(tx: Tx) -> Counter[str]:
     """Count the live workers that serve each group."""
-    rows = tx.column(lambda: select(WORKERS.c.groups).where(_is_alive()))
+    rows = tx.column(lambda: select(WORKERS.c.groups).where(is_alive()))
     return Counter(group for groups in rows for group in groups.split())
 
 

@@ -9,7 +9,17 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import Column, Connection, Engine, LargeBinary, MetaData, PoolProxiedConnection, String, Table
+from sqlalchemy import (
+    Column,
+    Connection,
+    Engine,
+    LargeBinary,
+    MetaData,
+    PoolProxiedConnection,
+    String,
+    Table,
+    inspect,
+)
 from sqlalchemy.exc import DBAPIError
 
 from tokenbus.contracts.errors import OutageError
@@ -118,6 +128,28 @@ class Database(Server):
     def ping(self) -> None:
         with self.watched():
             self.engine.connect().close()
+
+    def create_if_missing(self, table: Table) -> None:
+        with self.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            if inspect(connection).has_table(table.name):
+                return
+        try:
+            table.create(self.engine)
+        except DBAPIError:  # another process may have made it at the same moment
+            if not inspect(self.engine).has_table(table.name):
+                raise
+
+    def is_reached_by(self, other: Connection) -> bool:
+        """Tell whether someone else's connection leads to this very database and schema."""
+        if other.dialect.name.replace("mariadb", "mysql") != self.engine.dialect.name:
+            return False
+        with self.watched(), self.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as own:
+            mine = self._identity(own)
+        return mine == self._identity(other)
+
+    @abstractmethod
+    def _identity(self, connection: Connection) -> object:
+        """Ask for what tells a connection's database from any other."""
 
     def commit(self, connection: Connection, receipts: list[Receipt]) -> None:
         """Insert the receipts and commit. A receipt that is there already is an IntegrityError.

@@ -121,6 +121,9 @@ class Target(Database):
     def is_interruption(self, error: BaseException) -> bool:
         return _code(error) in (1205, 1213, 1317, 1969, 3024)  # a lock wait, a deadlock, a kill, time limits
 
+    def _identity(self, connection: Connection) -> object:
+        return tuple(connection.exec_driver_sql("SELECT DATABASE(), @@hostname, @@port, @@datadir").one())
+
     def evict(self, session: str) -> None:
         # Without a login nothing can be ended. The takeover goes on, and its job fails with the cause.
         with suppress(_ConnectionRefused), self.watched(), self.engine.connect() as connection:

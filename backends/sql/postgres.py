@@ -96,6 +96,10 @@ class Target(Database):
         rows = ",".join(f"({job},{plan})" for job, plan in zip(jobs, plans, strict=True))
         return self._insert + rows + _WAIT_FOR_THE_DISK
 
+    def _identity(self, connection: Connection) -> object:
+        query = "SELECT current_database(), current_schema(), date_part('epoch', pg_postmaster_start_time())"
+        return tuple(connection.exec_driver_sql(query).one())
+
     def evict(self, session: str) -> None:
         # Behind a pooler the name has a suffix, and a backend outside a transaction may serve anyone next.
         end = text(

@@ -74,6 +74,9 @@ class Target(Database):
     def is_storage_fault(self, error: BaseException) -> bool:
         return sqlite_file.is_storage_fault(error)
 
+    def _identity(self, connection: Connection) -> object:
+        return Path(connection.exec_driver_sql("PRAGMA database_list").all()[0].file).resolve()
+
     def evict(self, session: str) -> None:
         """SQLite has no sessions: its locks end with the process, which the takeover kills."""
 

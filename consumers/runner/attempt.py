@@ -4,10 +4,11 @@ import asyncio
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from tokenbus.backends.processes import clock
 from tokenbus.consumers.context import Context, StepView
-from tokenbus.consumers.runner.shared_state import SharedState, clock
+from tokenbus.consumers.runner.shared_state import SharedState
 from tokenbus.contracts.errors import UsageError
 from tokenbus.contracts.messages import Message
 from tokenbus.contracts.outcomes import Outcome
@@ -40,6 +41,9 @@ class Attempt:
     has_timed_out = False
     seconds: float | None = None
     """How long the handler took, if it returned."""
+    returned: Any = None
+    misfit: Exception | None = None
+    """The last error of `job.parse`, which rejects the job if the handler lets it pass."""
     outcome: Outcome
 
     def __init__(
@@ -60,14 +64,14 @@ class Attempt:
         return self.views[message.offset]
 
     def end(self) -> None:
-        """Take `job.db` and `job.output` away from whatever the handler left running, and stop the clock."""
+        """Take `job.db`, `job.publish` and `job.output` from what is left running, and stop the clock."""
         self.has_ended = True
         if self.deadline < math.inf:
             self.set_deadline(math.inf)
 
-    def discard_sheets(self) -> None:
+    def discard_files(self) -> None:
         for view in (self.views or {}).values():
-            view.discard_sheets()
+            view.discard_files()
 
     def set_deadline(self, deadline: float) -> None:
         self.deadline = deadline

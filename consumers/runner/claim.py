@@ -8,7 +8,17 @@
 import secrets
 from collections.abc import Sequence
 
-from tokenbus.backends.ledger import Applied, Claimed, Demand, Holder, Ledger, Recorded, Settlement
+from tokenbus.backends.ledger import (
+    Applied,
+    Claimed,
+    Demand,
+    Holder,
+    Ledger,
+    Permit,
+    Recorded,
+    Request,
+    Settlement,
+)
 from tokenbus.contracts.errors import OutageError
 from tokenbus.contracts.outcomes import Outcome
 
@@ -44,6 +54,15 @@ class Claim:
         if claimed is None or claimed.slices:
             self.epoch = holder.epoch
         return claimed
+
+    def permit(self, request: Request) -> Permit | None:
+        """Ask for leave to start more jobs of a limited profile. With None, the runner `must_apply`."""
+        try:
+            permit = self._ledger.permit(self.epoch, request)
+        except OutageError:
+            permit = None
+        self.must_apply |= permit is None
+        return permit
 
     def record(self, outcomes: list[Outcome]) -> None:
         """Append outcomes to the ledger.

@@ -21,23 +21,24 @@ from itertools import repeat
 from typing import Any, ClassVar, TypeVar
 
 from msgspec import msgpack
+from pydantic import ValidationError
 
+from tokenbus.backends.processes import clock
 from tokenbus.consumers.context import Context
 from tokenbus.consumers.job import Job
 from tokenbus.consumers.payload import Payload
-from tokenbus.consumers.runner import handlers
+from tokenbus.consumers.runner import handlers, parsing
 from tokenbus.consumers.runner.attempt import Attempt
 from tokenbus.consumers.runner.event_loop import EventLoop
 from tokenbus.consumers.runner.hooks import hooks_for
 from tokenbus.consumers.runner.receipts import Receipts
 from tokenbus.consumers.runner.scheduler import HeldSlice
-from tokenbus.consumers.runner.shared_state import clock
 from tokenbus.consumers.runner.transaction import CommitConflictError, Transaction, TransactionPool
 from tokenbus.contracts import limits, variables
-from tokenbus.contracts.errors import OutageError
+from tokenbus.contracts.errors import DataError, OutageError, Retry
 from tokenbus.contracts.fanout import Plan
 from tokenbus.contracts.messages import Message
-from tokenbus.contracts.outcomes import Done, Failed, FailurePolicy, Interrupted, Outcome, Routing
+from tokenbus.contracts.outcomes import Deferred, Done, Failed, FailurePolicy, Interrupted, Outcome, Routing
 from tokenbus.contracts.plan import cannot_succeed, has_to_wait
 from tokenbus.contracts.profile import Step
 from tokenbus.producers.routes import Preparation
@@ -47,6 +48,7 @@ Plans = dict[int, Plan]
 """By the offset of their job."""
 
 _DEADLOCKS_IN_A_ROW = 10
+_NOTHING = Plan()
 _decode_plan = msgpack.Decoder(Plan).decode
 
 
@@ -87,7 +89,7 @@ class Execution:
         self._hooks = hooks_for(context.stores.config, context.step)
         self._receipts = Receipts(pool.database, held) if pool else None
         self._process = os.getpid()
-        self._has_plans = bool(self._step.routes or self._step.is_finalizer)
+        self._has_plans = bool(self._step.routes or self._step.is_finalizer or self._step.has_results)
 
     async def perform(self, attempt: Attempt) -> None:
         """Give the attempt its outcome. It is suspended only if the attempt is a task.
@@ -108,9 +110,14 @@ class Execution:
             if messages:
                 jobs = list(map(Job, messages, repeat(attempt)))
                 await self._call_handler(attempt, jobs)
-                fresh = await self._make_plans(attempt, jobs) if self._has_plans else {}
+                fresh: Plans = {}
+                if self._has_plans or attempt.views or attempt.returned is not None:
+                    fresh = await self._make_plans(attempt, jobs)
                 attempt.end()
-                if attempt.transaction:
+                if fresh and any(map(cannot_succeed, fresh.values())):
+                    await self._undo(attempt, fresh)
+                    plans = {}
+                elif attempt.transaction and attempt.transaction.is_used:
                     await self._commit(attempt, attempt.transaction, messages, fresh)
                 plans |= fresh
             if plans and any(map(has_to_wait, plans.values())):
@@ -124,7 +131,7 @@ class Execution:
             attempt.outcome = await self._outcome_of(attempt, error)
         finally:
             if attempt.views:
-                attempt.discard_sheets()
+                attempt.discard_files()
 
     async def _without_receipts(self, attempt: Attempt, receipts: Receipts) -> tuple[Plans, list[Message]]:
         """Give the plans of the jobs that are done already, and the messages of the others."""
@@ -159,6 +166,7 @@ class Execution:
             while isawaitable(result):  # also from behind a decorator
                 result = await self._on_loop(attempt, result)
             handlers.refuse_generator(result)
+            attempt.returned = result
         if os.getpid() != self._process:
             handlers.exit_forked_child(None)
         if attempt.has_timed_out:  # it has caught its cancellation
@@ -166,17 +174,33 @@ class Execution:
 
     async def _make_plans(self, attempt: Attempt, jobs: list[Job]) -> Plans:
         def make() -> Plans:
-            return {job._message.offset: self._plan(job._message, job) for job in jobs}
+            plans = {job._message.offset: self._plan(job._message, job) for job in jobs}
+            self._add_results(attempt, jobs, plans)
+            with self.context.publishing:
+                attempt.end()
+            for offset, view in list((attempt.views or {}).items()):
+                if view.events and self._takes_routes:
+                    plans[offset].events = view.events.finish()
+            return {offset: plan for offset, plan in plans.items() if plan != _NOTHING}
 
-        has_files = attempt.views or any(message.payload for message in attempt.messages)
+        has_files = any(view.has_files for view in (attempt.views or {}).values())
+        has_files = has_files or any(message.payload for message in attempt.messages)
         if has_files or any(route.parameters for route in self._step.routes):
             return await self._blocking(attempt, self._services.file_threads, make)
         return make()
 
+    @property
+    def _takes_routes(self) -> bool:
+        """False in a replay without routes, which also drops what the handler publishes."""
+        replay = self.context.replay
+        return not replay or replay.routes
+
     def _plan(self, message: Message, job: Job) -> Plan:
-        context, view, step = self.context, job.step, self._step
-        plan = Plan()
-        if view.routes and (step.has_internal_routes or not context.replay or context.replay.routes):
+        context, step, plan = self.context, self._step, Plan()
+        if not (step.routes or step.is_finalizer):
+            return plan
+        view = job.step
+        if view.routes and (self._takes_routes or step.has_internal_routes):
             received, sheets = Payload(message, context), view.finished_sheets()
             plan = Preparation(context.stores, step, view.origin, received, job.vars, sheets).plan()
         for leg in plan.legs:
@@ -185,28 +209,48 @@ class Execution:
             plan.results = variables.pack(view.results)
         return plan
 
+    def _add_results(self, attempt: Attempt, jobs: list[Job], plans: Plans) -> None:
+        """Put in the plans what the handler has returned, for the jobs whose routes keep that."""
+        context, returned = self.context, attempt.returned
+        if context.partition.replay or (returned is None and not self._step.has_results):
+            return
+        for index, message in enumerate(job._message for job in jobs):
+            source = context.source(message)
+            if source and source.keeps_results and source.target.group == context.partition.group:
+                if not self._step.batch or returned is None:
+                    plans[message.offset].returned = variables.pack_result(returned)
+                elif isinstance(returned, list | tuple) and len(returned) == len(jobs):
+                    plans[message.offset].returned = variables.pack_result(returned[index])
+                else:
+                    raise DataError(
+                        "its route keeps results, so a batch returns a list with one for each job"
+                    )
+
+    async def _undo(self, attempt: Attempt, plans: Plans) -> None:
+        """Keep nothing of an attempt with a route in error, since a retry runs the handler again."""
+        attempt.may_have_receipts = False  # those of a batch's other jobs are still needed
+        if transaction := attempt.transaction:
+            await self._in_transaction(attempt, transaction, transaction.abort)
+        for plan in plans.values():
+            plan.events, plan.void = [], transaction is not None
+
     async def _commit(
         self, attempt: Attempt, transaction: Transaction, messages: list[Message], plans: Plans
     ) -> None:
-        if any(map(cannot_succeed, plans.values())):  # a retry runs the handler again, so none of it may stay
+        job_id = self.context.partition.job_id
+        receipts = [
+            (job_id(m), msgpack.encode(plans[m.offset]) if m.offset in plans else None) for m in messages
+        ]
+        attempt.may_have_receipts = True
+        self._services.check_lease()
+        try:
+            await self._in_transaction(attempt, transaction, lambda: transaction.commit(receipts))
+        except CommitConflictError as conflict:
             await self._in_transaction(attempt, transaction, transaction.abort)
-            for plan in plans.values():
-                plan.void = True
-        elif transaction.is_used:
-            job_id = self.context.partition.job_id
-            receipts = [(job_id(m), msgpack.encode(plans[m.offset]) if plans else None) for m in messages]
-            attempt.may_have_receipts = True
-            self._services.check_lease()
-            try:
-                await self._in_transaction(attempt, transaction, lambda: transaction.commit(receipts))
-            except CommitConflictError as conflict:
-                await self._in_transaction(attempt, transaction, transaction.abort)
-                assert self._pool and conflict.__cause__
-                if await self._ask_database(
-                    attempt, self._pool.database.receipts, [job for job, _ in receipts]
-                ):
-                    raise
-                raise conflict.__cause__ from None
+            assert self._pool and conflict.__cause__
+            if await self._ask_database(attempt, self._pool.database.receipts, [job for job, _ in receipts]):
+                raise
+            raise conflict.__cause__ from None
 
     async def _outcome_of(self, attempt: Attempt, error: BaseException) -> Outcome:
         """Roll the attempt back, and tell a failure of its job from what only cut it short."""
@@ -224,6 +268,8 @@ class Execution:
                 interrupted.company = (attempt.company + 1) // 2
                 return interrupted
             return self._failed(attempt, handlers.timeout_error(self._step), handlers.trace(error))
+        if verdict := self._own_verdict(attempt, error):
+            return verdict
         if isinstance(error, CommitConflictError):  # its next turn finds the receipt
             self.held.is_closed = True
             return interrupted
@@ -240,6 +286,26 @@ class Execution:
                 services.on_outage(self._step, outage)
                 return interrupted
         return self._failed(attempt, *handlers.describe(error, self._step))
+
+    def _own_verdict(self, attempt: Attempt, error: BaseException) -> Outcome | None:
+        """Give the outcome that the handler has asked for, or that of a payload which does not fit."""
+        signal, messages = handlers.signal_in(error), attempt.messages
+        if isinstance(signal, Retry):
+            first, last, waits = (
+                messages[0].offset,
+                messages[-1].offset,
+                not self.context.stores.config.is_sandboxed,
+            )
+            return Deferred(0, first, last, signal.after, self._step.retry_for, waits, self._policy)
+        if signal:
+            reason = str(signal)
+        elif error is attempt.misfit and isinstance(error, ValidationError):
+            reason = parsing.describe(error)
+        else:
+            return None
+        failed = self._failed(attempt, f"rejected: {reason}", None)
+        failed.policy = failed.policy.without_retries()
+        return failed
 
     def _outage(self, attempt: Attempt, causes: list[BaseException]) -> OutageError | None:
         if outage := next((each for each in causes if isinstance(each, OutageError)), None):

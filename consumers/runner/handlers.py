@@ -3,23 +3,28 @@
 import functools
 import importlib
 import inspect
+import math
 import os
 import re
 import sys
 import traceback
 import warnings
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
-from tokenbus.contracts.errors import TokenbusError, UsageError
+from tokenbus.consumers.runner import parsing
+from tokenbus.contracts.config import Config
+from tokenbus.contracts.errors import Reject, Retry, TokenbusError, UsageError
+from tokenbus.contracts.functions import LOCAL_FUNCTIONS, LOCAL_MODULE
 from tokenbus.contracts.profile import Step
 from tokenbus.contracts.text import suggestion
 from tokenbus.producers.recode import explain
 
-Handler = Callable[[Any], Any]
+Handler = Callable[..., Any]
 _YIELDS = "yields, so it would never run; put tokens in job.vars"
 _PLUMBING = (
     *("tokenbus", "asyncio", "uvloop", "concurrent", "contextlib"),
@@ -30,8 +35,8 @@ _PLUMBING = (
 class Handlers:
     """The handlers and lifespans that a process has imported."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, config: Config) -> None:
+        self._root, self._may_be_local = config.root, config.is_sandboxed
         self._loaded: dict[str, Handler] = {}
         self._sources: dict[Path, int] = {}
 
@@ -47,8 +52,23 @@ class Handlers:
             function = self._find(step, str(step.handler))
             if _yields(function) or _yields(inspect.unwrap(function)):
                 raise UsageError(f'profile "{step.name}": {step.handler} {_YIELDS}')
-            self._loaded[step.name] = _minding_dropped_coroutines(function)
+            self._loaded[step.name] = _with_payload(
+                _minding_dropped_coroutines(function), self.payload_type(step)
+            )
         return self._loaded[step.name]
+
+    def payload_type(self, step: Step) -> Any:
+        """Give the type as which a step's handler takes its payload, or None."""
+        try:
+            kind = parsing.payload_type(self._find(step, str(step.handler)))
+        except parsing.UnreadableTypeError as error:
+            raise UsageError(f'profile "{step.name}": {error}') from None
+        if kind is not None and step.batch:
+            raise UsageError(
+                f'profile "{step.name}": a batch has many payloads, so {step.handler} takes only the list of '
+                "jobs; call job.parse(TYPE) for each"
+            )
+        return kind
 
     def lifespan(self, step: Step) -> Callable[[], Any]:
         function, where = self._find(step, str(step.lifespan)), f'profile "{step.name}": the lifespan'
@@ -68,6 +88,13 @@ class Handlers:
     def _find(self, step: Step, reference: str) -> Callable[..., Any]:
         module_name, _, name = reference.partition(":")
         where = f'profile "{step.name}"'
+        if module_name == LOCAL_MODULE:
+            if not self._may_be_local:
+                raise UsageError(
+                    f"{where}: its function runs in another process, so it must be a module's top-level one; "
+                    "only a tokenbus.testing.Sandbox takes any other"
+                )
+            return LOCAL_FUNCTIONS[reference]
         try:
             module = importlib.import_module(module_name)
         except (Exception, SystemExit) as error:
@@ -99,6 +126,27 @@ class Handlers:
         return any(_stamp(path) != stamp for path, stamp in self._sources.items())
 
 
+@contextmanager
+def importable(root: Path, steps: Iterable[Step]) -> Iterator[None]:
+    """Let a process that is not a runner import these steps' functions from their project's folder."""
+    for reference in filter(None, (each for step in steps for each in (step.handler, step.lifespan))):
+        _forget_namesake(root, reference.partition(":")[0].partition(".")[0])
+    sys.path.insert(0, str(root))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(root))
+
+
+def _forget_namesake(root: Path, name: str) -> None:
+    """Unload another project's module of this name."""
+    loaded = getattr(sys.modules.get(name), "__file__", None)
+    own = [path for path in (root / f"{name}.py", root / name / "__init__.py") if path.exists()]
+    if loaded and own and Path(loaded).resolve() != own[0].resolve():
+        for module in [each for each in sys.modules if each.partition(".")[0] == name]:
+            del sys.modules[module]
+
+
 def _stamp(path: Path) -> int:
     return path.stat().st_mtime_ns if path.exists() else 0
 
@@ -115,6 +163,27 @@ def is_async(handler: Handler) -> bool:
 def refuse_generator(result: object) -> None:
     if isinstance(result, GeneratorType | AsyncGeneratorType):
         raise UsageError(f"the handler {_YIELDS}")
+
+
+def _with_payload(function: Handler, kind: Any) -> Handler:
+    """Make a handler of a job and its payload one of a job alone."""
+    if kind is None:
+        return function
+
+    def call(job: Any) -> Any:
+        if kind is bytes:
+            return function(job, job.read())
+        try:
+            with job.open_text() if kind is str else nullcontext() as text:
+                payload = text.read() if text else job.parse(kind)
+        except UnicodeDecodeError as error:
+            raise Reject(f"the payload is not text in the profile's encoding: {error}") from None
+        return function(job, payload)
+
+    async def call_async(job: Any) -> Any:
+        return await call(job)
+
+    return call_async if is_async(function) else call
 
 
 def _minding_dropped_coroutines(function: Handler) -> Handler:
@@ -143,12 +212,12 @@ def _minding_dropped_coroutines(function: Handler) -> Handler:
         dropped.set(found := list[str]())
         return checked(await result, found)
 
-    async def call_async(job: Any) -> Any:
-        return await awaited(function(job))
+    async def call_async(*arguments: Any) -> Any:
+        return await awaited(function(*arguments))
 
-    def call(job: Any) -> Any:
+    def call(*arguments: Any) -> Any:
         dropped.set(found := list[str]())
-        result = checked(function(job), found)
+        result = checked(function(*arguments), found)
         return awaited(result) if inspect.isawaitable(result) else result
 
     sys.unraisablehook = notice
@@ -174,6 +243,14 @@ def causes(error: BaseException) -> list[BaseException]:
         if len(found) < 50:
             found += filter(None, (each.__cause__ or each.__context__, *behind))
     return found
+
+
+def signal_in(error: BaseException) -> Retry | Reject | None:
+    """Find the `Retry` or `Reject` that a handler has raised, also as all that its task group raised."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error if isinstance(error, Retry | Reject) else None
+    found = list(map(signal_in, error.exceptions))
+    return max(found, key=lambda each: getattr(each, "after", math.inf)) if all(found) else None
 
 
 def trace(error: BaseException) -> str:

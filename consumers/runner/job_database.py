@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from sqlalchemy import Connection, Engine, PoolProxiedConnection, event, inspect, select
+from sqlalchemy import Connection, Engine, PoolProxiedConnection, event, select
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.exc import DBAPIError
 
@@ -94,14 +94,9 @@ class JobDatabase:
                 yield connection
 
     def _ensure_table(self) -> None:
-        if self._has_table:
-            return
-        try:
-            RECEIPTS.create(self.server.engine, checkfirst=True)
-        except DBAPIError:  # another runner may have made it at the same moment
-            if not inspect(self.server.engine).has_table(RECEIPTS.name):
-                raise
-        self._has_table = True
+        if not self._has_table:
+            self.server.create_if_missing(RECEIPTS)
+            self._has_table = True
 
     def disconnect(self) -> None:
         """Close the plain sessions that no job is using."""

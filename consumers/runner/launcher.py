@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Protocol
 
+from tokenbus.backends.processes import clock
 from tokenbus.backends.stores import Stores
 from tokenbus.consumers.context import Context, ProcessCache
 from tokenbus.consumers.runner.attempt import Attempt
@@ -17,7 +18,7 @@ from tokenbus.consumers.runner.handlers import Handlers
 from tokenbus.consumers.runner.job_database import JobDatabase, session_of
 from tokenbus.consumers.runner.lifespans import Lifespans, outage_of
 from tokenbus.consumers.runner.scheduler import HeldSlice
-from tokenbus.consumers.runner.shared_state import SharedState, clock, place_count
+from tokenbus.consumers.runner.shared_state import SharedState, place_count
 from tokenbus.consumers.runner.transaction import TransactionPool
 from tokenbus.contracts.errors import OutageError
 from tokenbus.contracts.messages import Message
@@ -52,7 +53,7 @@ class Launcher:
         channel: socket.socket,
         listener: Listener,
     ) -> None:
-        self.handlers = Handlers(stores.config.root)
+        self.handlers = Handlers(stores.config)
         self.events = EventLoop(channel, listener.woken)
         self.in_flight: dict[Attempt, Execution] = {}
         """Until their outcomes are settled."""

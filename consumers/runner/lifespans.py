@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any
 
+from tokenbus.backends.processes import clock
 from tokenbus.consumers.runner.event_loop import EventLoop
 from tokenbus.consumers.runner.handlers import summary, trace
-from tokenbus.consumers.runner.shared_state import clock
 from tokenbus.contracts.errors import OutageError
 
 _FIRST_WAIT = 0.5

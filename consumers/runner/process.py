@@ -19,12 +19,13 @@ from typing import NoReturn
 
 from msgspec import json
 
+from tokenbus.backends.processes import clock
 from tokenbus.backends.stores import Stores
 from tokenbus.consumers import tuning
 from tokenbus.consumers.runner.execution import Services
 from tokenbus.consumers.runner.handlers import Handlers
 from tokenbus.consumers.runner.runner import Runner
-from tokenbus.consumers.runner.shared_state import Header, SharedState, clock
+from tokenbus.consumers.runner.shared_state import Header, SharedState
 from tokenbus.contracts.errors import TokenbusError
 from tokenbus.contracts.profile import Step
 from tokenbus.contracts.protocol import Loaded, Report

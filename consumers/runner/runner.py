@@ -7,15 +7,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tokenbus.backends.ledger import Applied, ClaimedSlice, Settlement
+from tokenbus.backends.ledger import Applied, ClaimedSlice, Permit, Request, Settlement
+from tokenbus.backends.processes import clock
 from tokenbus.backends.stores import Stores
 from tokenbus.consumers.runner.attempt import Attempt
 from tokenbus.consumers.runner.claim import Claim
 from tokenbus.consumers.runner.execution import Execution
 from tokenbus.consumers.runner.launcher import Launcher
 from tokenbus.consumers.runner.lifespans import NotEnteredError
+from tokenbus.consumers.runner.limiter import Limiter
 from tokenbus.consumers.runner.scheduler import HeldSlice, Scheduler
-from tokenbus.consumers.runner.shared_state import SharedState, clock
+from tokenbus.consumers.runner.shared_state import SharedState
 from tokenbus.consumers.runner.tally import Tally
 from tokenbus.consumers.runner.turns import Turns
 from tokenbus.contracts.errors import OutageError
@@ -62,6 +64,7 @@ class Runner:
         self._claim = Claim(stores.ledger, assignment.worker, assignment.name)
         self._scheduler = Scheduler(assignment.steps, assignment.most_jobs)
         self._turns = Turns(assignment.steps, self._scheduler)
+        self._limiter = Limiter(self._scheduler, self._ask_for_permit, self._close_slices)
         self._tally = Tally(report)
         self._ended: deque[Attempt] = deque()
         self.launcher = Launcher(stores, assignment, shared, channel, self)
@@ -107,13 +110,20 @@ class Runner:
     def _tend(self) -> None:
         """With no job to start: go to the ledger if there is a reason, or else wait for one."""
         header, scheduler, turns, now = self._header, self._scheduler, self._turns, clock()
-        patience = turns.next_resume(now)
+        patience, limited = turns.next_resume(now), math.inf
+        if scheduler.allowances and not (header.stop or self._claim.must_apply):
+            if not (limited := self._limiter.tend(now)):
+                return
+            if limited < math.inf and not scheduler.running and now < self._apply_by:
+                self.launcher.events.wait(limited)  # for a slot that it has, which is a moment away
+                return
+        tick = min(_TICK, limited, patience)
         if scheduler.running:
             if now >= self._next_tick:
                 self._tick(now)
             gathering = self._asked + turns.least_interval - now
             if scheduler.company == 1 or (gathering > 0 and not self._claim.must_apply):
-                self.launcher.events.wait(_TICK if scheduler.company == 1 else min(gathering, _TICK))
+                self.launcher.events.wait(_TICK if scheduler.company == 1 else min(gathering, tick))
                 return
         if self._claim.epoch and (self._claim.must_apply or self._wants_apply or not scheduler.running):
             self._apply()
@@ -128,7 +138,7 @@ class Runner:
             if turns.should_look:  # its lease is about to be renewed
                 patience = _TICK
             if not header.stop or scheduler.running:
-                self.launcher.events.wait(_TICK if scheduler.running else min(patience, 3600))
+                self.launcher.events.wait(tick if scheduler.running else min(patience, 3600))
             header.wants_work = header.is_idle = 0
 
     def _tick(self, now: float) -> None:
@@ -191,8 +201,15 @@ class Runner:
     def pause(self, step: Step) -> None:
         """Start no job of a step for a moment, and give its slices back."""
         self._turns.pause(step, clock())
+        self._close_slices(step)
+
+    def _close_slices(self, step: Step) -> None:
         for held in self._scheduler.slices.values():
             held.is_closed |= held.step is step
+
+    def _ask_for_permit(self, request: Request) -> Permit | None:
+        with self._paused():
+            return self._claim.permit(request)
 
     def _claim_more(self, now: float) -> bool:
         """Ask the ledger for work, if there may be any. False if it was not asked."""
@@ -207,7 +224,7 @@ class Runner:
             claimed = self._claim.take(demands, self._lease() or math.inf)
             if claimed:
                 self._asked = clock()
-                turns.note(claimed)
+                turns.note(claimed, self._asked)
                 if not self._scheduler.slices:
                     self._apply_by = self._asked + turns.apply_interval
                 self._is_leaving = self._is_outdated(claimed.code_version)
@@ -252,6 +269,7 @@ class Runner:
     def _settlement(self) -> Settlement:
         now, turns = clock(), self._turns
         settlement = self._claim.settlement(self._lease() or self._shortest_lease)
+        settlement.places = self._limiter.places_to_keep()
         for attempt, execution in self.launcher.in_flight.items():
             jobs = JobRange(execution.held.id, attempt.messages[0].offset, attempt.messages[-1].offset)
             settlement.in_flight.append(jobs)

@@ -7,6 +7,8 @@ from collections.abc import Collection
 from operator import attrgetter
 
 from tokenbus.backends.ledger import ClaimedSlice
+from tokenbus.backends.processes import clock
+from tokenbus.consumers.runner.allowance import Allowance
 from tokenbus.contracts.messages import Message
 from tokenbus.contracts.profile import Step
 from tokenbus.contracts.states import Sharing
@@ -104,8 +106,8 @@ class HeldSlice:
 class _Group:
     """One profile's places in this process, and its slices that may have a job to start."""
 
-    def __init__(self, places: int) -> None:
-        self.free = places
+    def __init__(self, places: int, allowance: Allowance | None) -> None:
+        self.free, self.allowance = places, allowance
         self.slices: deque[HeldSlice] = deque()
 
 
@@ -121,7 +123,11 @@ class Scheduler:
         """The next job has to wait until fewer are in flight, and all others wait behind it."""
         self._limits: list[int] = []
         self._steps, self._most_jobs = steps, most_jobs
-        self._groups = {step.topic: _Group(min(step.concurrency, most_jobs)) for step in steps}
+        self.allowances = {step.topic: Allowance(step) for step in steps if step.is_limited}
+        self._groups = {
+            step.topic: _Group(min(step.concurrency, most_jobs), self.allowances.get(step.topic))
+            for step in steps
+        }
         self._active: dict[str, _Group] = {}
 
     def free_places(self, step: Step) -> int:
@@ -141,6 +147,13 @@ class Scheduler:
             if held.peek() is not None:
                 return True
         return False
+
+    def has_job_to_start(self, name: str) -> bool:
+        """Tell whether a job of a group could start now, but for that group's limits."""
+        group = self._groups[name]
+        if not group.free or self.is_crowded or self.running >= self.company:
+            return False
+        return any(held.peek() is not None for held in group.slices)
 
     def add(self, held: HeldSlice) -> None:
         self.slices[held.id] = held
@@ -171,6 +184,8 @@ class Scheduler:
                 if self.running >= limit:
                     self.is_crowded = True
                     return None
+                if group.allowance and not group.allowance.take(clock()):
+                    break
                 if limit < _ANY_COMPANY:
                     self._limits.append(limit)
                     self.company = min(self.company, limit)
@@ -184,7 +199,10 @@ class Scheduler:
     def finish(self, held: HeldSlice, first: Message, *, goes_on: bool) -> None:
         """Free the place of a job or batch. Unless it `goes_on`, its key stops until it is rearranged."""
         self.running -= 1
-        self._groups[held.step.topic].free += 1
+        group = self._groups[held.step.topic]
+        group.free += 1
+        if group.allowance:
+            group.allowance.in_flight -= 1
         if (limit := _company_of(held, first)) < _ANY_COMPANY:
             self._limits.remove(limit)
             self.company = min(self._limits) if self._limits else _ANY_COMPANY

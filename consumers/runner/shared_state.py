@@ -7,16 +7,11 @@ import ctypes
 import math
 import mmap
 import struct
-import time
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 from tokenbus.contracts.outcomes import JobRange
 from tokenbus.contracts.profile import Step
-
-# Unlike the monotonic clock, this one goes on while the machine sleeps, as a lease does.
-clock = partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 SAFE_SHARE = 0.8
 """A handler is stopped when this share of its lease has passed with no renewal."""

@@ -24,6 +24,8 @@ class Turns:
         self._ready: set[str] = set()
         """The groups that had work to claim at the last look."""
         self._paused: dict[str, float] = {}
+        self._next_slot = math.inf
+        """When a rate limit lets some work be claimed."""
         self._jobs_a_turn: dict[str, int] = {}
         self._passed_over: set[str] = set()
         """The profiles that need an empty process, and had work while this one ran others."""
@@ -48,16 +50,20 @@ class Turns:
         self._ready.discard(step.topic)
 
     def next_resume(self, now: float) -> float:
-        """Give the seconds until a paused step is tried again."""
+        """Give the seconds until a paused or rate-limited step is tried again."""
+        if now >= self._next_slot:
+            self._next_slot, self.should_look = math.inf, True
         for group in [group for group, until in self._paused.items() if until <= now]:
             del self._paused[group]
             self.should_look = True
-        return min(self._paused.values(), default=math.inf) - now
+        return min([self._next_slot, *self._paused.values()]) - now
 
     def _room_for(self, step: Step) -> int:
         """Count the jobs that are worth claiming for a step now."""
         if step.concurrency == 1:
             return 0 if self._scheduler.slices else self._jobs_a_turn.get(step.topic, 1)
+        if step.is_limited and self._scheduler.has_job_to_start(step.topic):
+            return 0
         if self._scheduler.is_crowded or (self.is_making_room and self._scheduler.slices):
             return 0
         return self._scheduler.free_places(step)
@@ -72,15 +78,24 @@ class Turns:
         if not self.should_look and not any(self._room_for(self._order[group]) for group in self._ready):
             return []
         self.should_look = False
-        return [
-            Demand(group, self._room_for(step), step.concurrency, step.batch, step.lease)
-            for group, step in self._order.items()
-            if group not in self._paused
-        ]
+        return [self._demand(step) for group, step in self._order.items() if group not in self._paused]
 
-    def note(self, claimed: Claimed) -> None:
+    def _demand(self, step: Step) -> Demand:
+        jobs, allowance = self._room_for(step), self._scheduler.allowances.get(step.topic)
+        if not allowance or not jobs:
+            return Demand(step.topic, jobs, step.concurrency, step.batch, step.lease)
+        request = allowance.request(jobs)
+        if step.concurrency > 1:  # what it holds beyond its limits would only be kept from other runners
+            jobs = min(jobs, (step.max_running or jobs) - allowance.in_flight)
+        if request.spacing:
+            jobs = min(jobs, request.slots)
+        return Demand(step.topic, max(jobs, 0), step.concurrency, step.batch, step.lease, request)
+
+    def note(self, claimed: Claimed, now: float) -> None:
         """Learn from a look at the ledger."""
-        self._ready = claimed.ready
+        self._ready, self._next_slot = claimed.ready, now + claimed.next_slot
+        if claimed.permit:
+            self._scheduler.allowances[claimed.permit.group].add(claimed.permit)
         if claimed.slices:
             group = claimed.slices[0].partition.group
             self._order[group] = self._order.pop(group)

@@ -4,14 +4,12 @@ import asyncio
 import math
 import select
 import socket
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, chdir, suppress
-from pathlib import Path
 
 from tokenbus.backends.processes import Identity
 from tokenbus.backends.stores import Stores
-from tokenbus.consumers.runner.handlers import Handlers
+from tokenbus.consumers.runner.handlers import Handlers, importable
 from tokenbus.consumers.runner.runner import Assignment, Runner
 from tokenbus.consumers.runner.shared_state import SharedState, initial_bytes
 from tokenbus.consumers.worker.outages import Outages
@@ -47,22 +45,9 @@ class InlineRunner:
         """There is no process to start."""
 
     async def handlers_loaded(self) -> None:
-        sys.path.insert(0, str(self._root))
-        self._cleanup.callback(sys.path.remove, str(self._root))
+        self._cleanup.enter_context(importable(self._root, self._assignment.steps))
         for step in self._assignment.steps:
-            for function in filter(None, (step.handler, step.lifespan)):
-                self._forget_namesake(function.partition(":")[0].partition(".")[0])
-            Handlers(self._root).load(step)
-
-    def _forget_namesake(self, name: str) -> None:
-        """Unload another project's module of this name."""
-        loaded = getattr(sys.modules.get(name), "__file__", None)
-        own = [
-            path for path in (self._root / f"{name}.py", self._root / name / "__init__.py") if path.exists()
-        ]
-        if loaded and own and Path(loaded).resolve() != own[0].resolve():
-            for module in [each for each in sys.modules if each.partition(".")[0] == name]:
-                del sys.modules[module]
+            Handlers(self._stores.config).load(step)
 
     async def watch(self, outages: Outages) -> None:
         self._channel, theirs = socket.socketpair()

@@ -9,8 +9,9 @@ from typing import Protocol
 
 from tokenbus.backends import host
 from tokenbus.backends.ledger import Applied
+from tokenbus.backends.processes import clock
 from tokenbus.backends.stores import Stores
-from tokenbus.consumers.runner.shared_state import InFlight, clock
+from tokenbus.consumers.runner.shared_state import InFlight
 from tokenbus.consumers.runner.tally import reports_of
 from tokenbus.consumers.worker import launch, recovery, watchdog
 from tokenbus.consumers.worker.handle import RunnerHandle

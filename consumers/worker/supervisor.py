@@ -14,14 +14,14 @@ from msgspec.structs import asdict
 from tokenbus.backends import host
 from tokenbus.backends.bus import RefusedError
 from tokenbus.backends.ledger import workers
-from tokenbus.backends.processes import Identity
+from tokenbus.backends.processes import Identity, clock
 from tokenbus.backends.stores import Stores
-from tokenbus.consumers.runner.shared_state import clock
 from tokenbus.consumers.runner.tally import reports_of
 from tokenbus.consumers.worker import recovery, retention
 from tokenbus.consumers.worker.intake import Intake
 from tokenbus.consumers.worker.outages import Outages
 from tokenbus.consumers.worker.pool import Runners
+from tokenbus.consumers.worker.sources import Sources
 from tokenbus.contracts.errors import OutageError, UsageError
 from tokenbus.contracts.profile import Step
 from tokenbus.contracts.protocol import JobFailed, JobsEnded, OutageBegan, OutageEnded, OutboxFilled, Report
@@ -85,6 +85,7 @@ class Worker:
         """The outage in which it stopped."""
         self._should_look, self._unsent, self._changed = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._stop = asyncio.Event()
+        self._sources: Sources | None = None
 
     @property
     def troubles(self) -> list[str]:
@@ -144,9 +145,17 @@ class Worker:
             self._runners.close()
             self.observer.stopped()
 
-    async def work(self, until: Callable[[], Awaitable[bool]] | None = None) -> None:
-        """Work until told to stop, or until the condition holds."""
-        self._greeting = logging.DEBUG if until else logging.INFO
+    async def work(
+        self, until: Callable[[], Awaitable[bool]] | None = None, *, has_sources: bool = False
+    ) -> None:
+        """Work until told to stop, or until the condition holds.
+
+        With `has_sources` it also serves the project's sources and schedules; with a condition, only the
+        ticks that are due as it starts.
+        """
+        self._is_service = not until
+        if has_sources:
+            self._sources = Sources(self.stores, self.steps, self.name, self.outages, self._queued)
         try:
             async with asyncio.TaskGroup() as tasks:
                 background = [
@@ -194,6 +203,11 @@ class Worker:
             tasks.create_task(self._every(min(0.5, self._lease / 5), lambda: self._take_over(began)))
             await self.outages.persist(lambda: ledger.join.aio(self.steps))
             await self.outages.persist(self._relay.log_refused_publications)
+            if self._sources:
+                await self.outages.persist(self._sources.start)
+                tasks.create_task(self._sources.keep_sources())
+                if self._is_service:
+                    tasks.create_task(self._sources.keep_schedules())
             tasks.create_task(self._every(self._lease / 10, lambda: self._heartbeat(tasks), witness=self))
             tasks.create_task(self._every(0, self._look))
             tasks.create_task(self._keep_sending())
@@ -226,7 +240,8 @@ class Worker:
         self._runners.renew(set_out)
         if not self._last_heartbeat:
             self._runners.wake()
-            log.log(self._greeting, "working on %s", ", ".join(dict.fromkeys(s.owner for s in self.steps)))
+            level = logging.INFO if self._is_service else logging.DEBUG
+            log.log(level, "working on %s", ", ".join(dict.fromkeys(s.owner for s in self.steps)))
         self._last_heartbeat = set_out
         for lost in self._intakes.keys() - mine:
             self._intakes.pop(lost)[1].cancel()
@@ -240,7 +255,7 @@ class Worker:
             )
             self._intakes[group, topic] = intake, tasks.create_task(intake.run(self.outages))
 
-    def _queued(self, has_work: bool) -> None:
+    def _queued(self, has_work: bool = False) -> None:
         if has_work:
             self._runners.wake(everyone=False)  # the next look wakes the others, if there is more
         self._should_look.set()
@@ -257,7 +272,11 @@ class Worker:
 
     async def _look(self) -> None:
         """Notice work that another process has made, or whose time has come."""
-        ready, unsent = await self.stores.ledger.due.aio(self.name, list(self._by_group))
+        ready, unsent, delayed = await self.stores.ledger.due.aio(self.name, list(self._by_group))
+        if delayed:
+            await self.stores.ledger.start_delayed.aio()
+            self._unsent.set()
+            self._should_look.set()
         if ready and self._runners.wanting_work:
             self._runners.wake()
         if unsent and clock() > self._sent + _GATHER_SECONDS * self._runners.is_busy:
@@ -294,10 +313,9 @@ class Worker:
 
     async def is_drained(self) -> bool:
         """Nothing is running or due, and nothing was on the bus beyond the cursors that said so."""
-        if (
-            self._runners.is_busy
-            or (rest := await self.stores.ledger.at_rest.aio(self._subscriptions)) is None
-        ):
+        if self._runners.is_busy or (self._sources and not await self._sources.are_drained()):
+            return False
+        if (rest := await self.stores.ledger.at_rest.aio(self._subscriptions)) is None:
             return False
         for (_, topic), (identity, full, positions) in rest.items():
             try:

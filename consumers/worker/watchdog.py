@@ -3,8 +3,11 @@
 import signal
 from collections.abc import Sequence
 
+from pydantic import ByteSize
+
+from tokenbus.backends.processes import clock
 from tokenbus.consumers.runner.handlers import timeout_error
-from tokenbus.consumers.runner.shared_state import InFlight, clock
+from tokenbus.consumers.runner.shared_state import InFlight
 from tokenbus.consumers.worker.handle import KillReason, RunnerHandle
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.outcomes import Failed, FailurePolicy, Interrupted, Outcome
@@ -43,7 +46,7 @@ def broken_limit(runner: RunnerHandle, steps: Sequence[Step]) -> KillReason | No
             own = steps[jobs[0].step].memory_limit
             is_own = own and own <= limit and len(jobs) == 1
             error = (
-                f"the handler passed its memory_limit of {own.human_readable(True)}"
+                f"the handler passed its memory_limit of {ByteSize(own).human_readable(True)}"
                 if own and is_own
                 else None
             )

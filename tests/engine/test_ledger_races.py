@@ -31,9 +31,9 @@ def ledger(config):
 def test_lanes_wait_for_an_earlier_fan_out_that_another_relay_finishes_meanwhile(config, ledger, monkeypatch):
     target, examine = Target.of(config.step("callee")), outbox._examine
     first, second = (FanOut(id=n, run=n, target=target, key=b"k", lanes=2, total=4) for n in "12")
-    ledger.publish(first, "holder", [])
+    ledger.publish([first], "holder", [])
     [sending] = ledger.take_unsent("one relay", {})
-    ledger.publish(second, "holder", [])
+    ledger.publish([second], "holder", [])
 
     def finish_first_and_examine(tx, rows):
         monkeypatch.undo()
@@ -84,7 +84,7 @@ def test_a_caller_hears_of_a_failure_that_is_applied_together_with_its_wait(conf
 def test_a_replay_that_is_cancelled_as_it_is_queued_takes_nothing_more(config, ledger):
     step = config.step("callee")
     replay = FanOut(id="replay", run="run", target=Target.of(step), role="replay", total=0)
-    ledger.begin_replay(replay, step)
+    ledger.begin_replay(replay, step, step.topic)
     ledger.cancel_groups(Selection(groups=(step.topic,)), {})
     with pytest.raises(TokenbusError, match="the replay was cancelled"):
         partition = Partition(step.topic, step.topic, 0)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from itertools import pairwise
 
-from tests.faults.workload import WRITERS
+from tests.faults.workload import MAX_RUNNING, WRITERS
 
 FOLLOWERS = {"report": ["write"], "summary": ["branch", "leaf"], "after": ["awaited"]}
 GRACE = 2  # seconds for a killed worker's handlers to be scheduled and die, on a busy machine
@@ -55,6 +55,16 @@ def one_at_a_time(history):
                 yield f"overlap: {attempt} began during {busy}"
             if attempt.end and not (busy and busy.end > attempt.end):
                 busy = attempt
+
+
+def within_max_running(history):
+    thawed = history.thawed()
+    own = [each for each in history.attempts if each.profile == "threads" and each.end and each not in thawed]
+    running = 0
+    for moment, step in sorted([(each.start, 1) for each in own] + [(each.end, -1) for each in own]):
+        running += step
+        if running > MAX_RUNNING:
+            yield f"limit: {running} jobs of threads were running at {moment:.3f}"
 
 
 def fan_outs_take_turns(history):
@@ -112,5 +122,6 @@ def violations(history, workload, runs, effects):
     yield from (f"handler: {complaint}" for complaint in history.complaints)
     yield from nothing_lost(history, workload, runs)
     yield from exactly_once(history, effects)
+    yield from within_max_running(history)
     for check in (in_order, one_at_a_time, fan_outs_take_turns, one_token_list, followers_wait, no_orphans):
         yield from check(history)

@@ -114,6 +114,10 @@ class Faults:
         self.site.dismiss(pair[0])
         return True
 
+    def pause_a_profile(self):
+        self.site.pause(self.dice.choice(["write", "tasks", "threads", "collect"]), self.dice.uniform(0, 2))
+        return True
+
     def restart_kafka(self):
         return self._bounce(self.site.servers.kafka, kill=False)
 
@@ -189,6 +193,7 @@ WEIGHTS = {
     "freeze_producer": 4,
     "add_or_remove_worker": 8,
     "roll_out": 5,
+    "pause_a_profile": 3,
     "restart_kafka": 4,
     "kill_kafka": 4,
     "restart_postgres": 6,

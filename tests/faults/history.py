@@ -64,7 +64,7 @@ class History:
         elif kind == "alive":
             self.current[pid, fields[0]].end = when
         elif kind == "batch":
-            self.done.update(("bulk", run, 0, position) for run, position in fields[0])
+            self.done.update(map(tuple, fields[0]))
         else:
             self.complaints.append(fields[0])
 

@@ -17,7 +17,7 @@ import sqlalchemy as sa
 
 from tests.faults import checks
 from tests.faults.history import History
-from tests.faults.workload import WRITERS
+from tests.faults.workload import MAX_RUNNING, WRITERS
 from tests.servers import janitor
 from tests.servers.base import fresh_name
 
@@ -29,6 +29,7 @@ EFFECTS = sa.Table(
     sa.Column("profile", sa.Text),
     *(sa.Column(name, sa.Integer) for name in ("run", "lane", "position")),
 )
+OUTBOXED = sa.Table("outboxed", sa.MetaData(), sa.Column("run", sa.Integer, primary_key=True))
 
 
 class Child(psutil.Popen):
@@ -66,6 +67,7 @@ class Site:
         (self.folder / "logs").mkdir()
         (self.folder / "history").touch()
         self.topic, stores = f"{fresh_name()}.events", {}
+        self.results = f"{fresh_name()}.results"
         if self.bus == "kafka":
             stores |= {"bus": self.servers.kafka.url, "namespace": fresh_name()}
         if self.ledger == "postgres":
@@ -79,10 +81,16 @@ class Site:
             self.target.replace("postgresql:", "postgresql+psycopg:"), poolclass=sa.NullPool
         )
         EFFECTS.create(self.engine)
+        OUTBOXED.create(self.engine)
         if self.target_kind == "sqlite":  # with a rollback journal, the disk would set the pace
             with self.engine.connect() as connection:
                 connection.exec_driver_sql("PRAGMA journal_mode = WAL")
-        told = {"topic": self.topic, "writers": WRITERS, "sabotage": self.plan.sabotage}
+        told = {
+            "topic": self.topic,
+            "results": self.results,
+            "writers": WRITERS,
+            "sabotage": self.plan.sabotage,
+        }
         told["own_hosts"] = bool(self.own_hosts)
         (self.folder / "plan.json").write_text(json.dumps(asdict(self.plan.workload) | told))
         self.write_project_file()
@@ -91,6 +99,7 @@ class Site:
         # A killed runner fails its job, so each profile needs retries.
         common = f"lease = {self.plan.lease}\nretries = 30\nretry_delay = 0.05\nbackup_days = 0"
         values = {"stores": self.stores, "target": self.target, "topic": self.topic, "lanes": self.lanes}
+        values |= {"results": self.results, "max_running": MAX_RUNNING}
         text = Template((self.folder / "tokenbus.toml.in").read_text()).substitute(values, common=common)
         (self.folder / "next.toml").write_text(text)
         os.replace(self.folder / "next.toml", self.folder / "tokenbus.toml")
@@ -149,6 +158,9 @@ class Site:
             return
         last_words = child.log.read_text(errors="replace")[-600:]
         self.problems.append(f"exit: {child.log.name} ended with {child.returncode}: {last_words}")
+
+    def pause(self, profile, seconds):
+        self.leaving.append(Child(self, "pause", sys.executable, "pause.py", profile, str(seconds)))
 
     def dismiss(self, worker):
         self.workers.remove(worker)

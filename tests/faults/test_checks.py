@@ -2,7 +2,7 @@
 
 from tests.faults import checks
 from tests.faults.history import History
-from tests.faults.workload import Workload
+from tests.faults.workload import MAX_RUNNING, Workload
 
 
 def history_of(*attempts):
@@ -45,6 +45,12 @@ def test_a_freeze_excuses_one_attempt():
         history = history_of(thawed, *takeover, *further)
         history.freezes = [(1, 2, 8)]
         assert count(checks.one_at_a_time, history) == overlaps
+
+
+def test_no_more_jobs_run_at_once_than_max_running():
+    attempts = [(start, 10, start, start, "threads") for start in range(1, MAX_RUNNING + 2)]
+    assert count(checks.within_max_running, history_of(*attempts[:-1])) == 0
+    assert count(checks.within_max_running, history_of(*attempts)) == 1
 
 
 def test_fan_outs_of_one_key_do_not_mix():

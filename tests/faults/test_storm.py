@@ -11,7 +11,7 @@ SMALL = Workload(
 FAULTS = {
     STORES[0]: ["kill_producer", "kill_after_commit", "freeze_worker", "kill_supervisor", "roll_out"],
     STORES[1]: ["kill_runner", "kill_postgres", "freeze_runner", "add_or_remove_worker"],
-    STORES[2]: ["kill_worker", "kill_after_commit", "freeze_producer"],
+    STORES[2]: ["kill_worker", "kill_after_commit", "freeze_producer", "pause_a_profile"],
     STORES[3]: ["freeze_supervisor", "kill_after_commit", "kill_worker", "kill_runner"],
 }
 

@@ -1,6 +1,9 @@
 from dataclasses import dataclass
 
-WRITERS = ["write", "branch", "report", "summary", "bulk", "tasks", "threads"]  # those with a transaction
+# Those with a transaction. The second line has the ways by which events reach the profile `collect`.
+WRITERS = ["write", "branch", "report", "summary", "bulk", "tasks", "threads"]
+WRITERS += ["published", "routed", "delayed", "outboxed"]
+MAX_RUNNING = 4  # of the profile `threads`
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,8 @@ class Workload:
     tasks: int = 400
     threads: int = 100
     leaky: int = 10
+    delayed: int = 20
+    outboxed: int = 30
     slow: int = 1
     slow_seconds: float = 2.5
 
@@ -23,7 +28,14 @@ class Workload:
         routes = "write", "shared", "branch", "awaited", "slow", "tasks", "threads", "leaky"
         calls = {name: getattr(self, name) for name in routes}
         once = dict.fromkeys(["split", "after", "report", "summary"], 1)
-        return calls | once | {"leaf": sum(range(self.branch)), "audit": self.events, "bulk": self.events}
+        collected = {"published": self.tasks, "routed": self.events}
+        collected |= {"delayed": self.delayed, "outboxed": self.outboxed}
+        return (
+            calls
+            | once
+            | collected
+            | {"leaf": sum(range(self.branch)), "audit": self.events, "bulk": self.events}
+        )
 
     @property
     def size(self):

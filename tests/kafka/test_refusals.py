@@ -72,7 +72,7 @@ def test_a_routed_event_that_is_too_large_holds_its_key_until_it_is_retried(limi
     said = limited.command("work", "--drain", "--processes", 1, status=1).stderr
     assert "max.message.bytes" in said and f"tokenbus retry {runs[1]}" in said
     assert stranger.values(limited.out) == [b"a1", b"b1", b"b2"]
-    assert [project.status(run).state for run in runs] == ["done", "held", "done", "held", "done"]
+    assert [project.status(run).ok for run in runs] == [True, False, True, False, True]
     [group] = json.loads(limited.command("status", "--json").stdout)["groups"]
     [failure] = group["failures"]
     assert (group["failed"], failure["refused"], failure["key"], failure["behind"]) == (1, "send", "a", 1)

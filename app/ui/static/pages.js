@@ -105,7 +105,7 @@ const fanout = (each) => h("div.stack",
   strip(each.cells));
 
 export function run(data) {
-  const open = ["running", "held"].includes(data.state);
+  const open = ["delayed", "running", "paused", "held"].includes(data.state);
   return [
     h("div.row",
       h("h1", `Run ${data.id}`),

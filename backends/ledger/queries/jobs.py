@@ -14,8 +14,8 @@ from tokenbus.backends.ledger.slices import Slice
 from tokenbus.backends.ledger.tables import FAILURES, FANOUTS, GROUPS, SLICES
 from tokenbus.backends.ledger.transaction import P, Row, Tx, among
 from tokenbus.contracts.config import Config
-from tokenbus.contracts.fanout import derive_id
-from tokenbus.contracts.messages import LONE_RUN, Message
+from tokenbus.contracts.fanout import LONE_RUN, derive_id
+from tokenbus.contracts.messages import Message
 from tokenbus.contracts.states import FanOutState, SliceState
 from tokenbus.contracts.status import Failure, JobStatus
 

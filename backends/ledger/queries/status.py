@@ -8,16 +8,17 @@ from msgspec import json
 from sqlalchemy import ColumnElement, Select, case, func, literal, select
 
 from tokenbus.backends.bus import Bounds
-from tokenbus.backends.ledger import control, refusals, subscriptions, workers
+from tokenbus.backends.ledger import control, delayed, permits, refusals, schedules, subscriptions, workers
 from tokenbus.backends.ledger.queries import jobs, waiting
 from tokenbus.backends.ledger.queries.waiting import SHOWN
 from tokenbus.backends.ledger.tables import FANOUTS, NOTES, RUNS, SLICES, SUBSCRIPTIONS
 from tokenbus.backends.ledger.transaction import P, Row, Tx
 from tokenbus.contracts.config import Config
-from tokenbus.contracts.messages import LONE_RUN
+from tokenbus.contracts.fanout import LONE_RUN
 from tokenbus.contracts.profile import Step
+from tokenbus.contracts.schedule import Schedule
 from tokenbus.contracts.states import FanOutState, Halt, SliceState
-from tokenbus.contracts.status import GroupStatus, RunState, RunStatus, StepProgress
+from tokenbus.contracts.status import GroupStatus, RunState, RunStatus, ScheduleStatus, StepProgress
 
 TopicBounds = Mapping[str, Mapping[int, Bounds]]
 
@@ -35,11 +36,13 @@ def _total(
 def _steps() -> Select[Any]:
     fanout, one = FANOUTS.c, literal(1)
     name, is_cancelled = func.coalesce(fanout.profile, fanout.topic), fanout.halt == Halt.CANCELLED
+    total = fanout.total - fanout.diverted
     # Nobody answers an event, so it is done when it is sent.
     done = case(
         (fanout.group_name.is_not(None), fanout.done),
-        (fanout.sent < fanout.total - fanout.skipped, fanout.sent),
-        else_=fanout.total - fanout.skipped,
+        (fanout.sent < fanout.diverted, 0),
+        (fanout.sent < fanout.total - fanout.skipped, fanout.sent - fanout.diverted),
+        else_=total - fanout.skipped,
     )
     return (
         select(
@@ -48,9 +51,9 @@ def _steps() -> Select[Any]:
             func.min(fanout.group_name).label("group_name"),
         )
         .add_columns(func.min(fanout.created).label("created"), func.max(fanout.ended).label("ended"))
-        .add_columns(_total(fanout.total, "total"), _total(done, "done"), _total(fanout.skipped, "skipped"))
+        .add_columns(_total(total, "total"), _total(done, "done"), _total(fanout.skipped, "skipped"))
         .add_columns(_total(fanout.skipped, "skipped_by_cancel", is_cancelled))
-        .add_columns(_total(fanout.total - done, "cancelled", is_cancelled))
+        .add_columns(_total(total - done, "cancelled", is_cancelled))
         .add_columns(_total(fanout.total, "own_messages", fanout.role != "replay"))
         .add_columns(_total(fanout.items_read, "items_read"))
         .add_columns(_total(one, "unfinished", fanout.is_awaited & (fanout.state != FanOutState.DONE)))
@@ -66,30 +69,31 @@ def steps(tx: Tx, run: str) -> list[Row]:
     return tx.all(_steps, run=run)
 
 
+def _oldest_failing(condition: ColumnElement[bool]) -> Select[Any]:
+    return select(SLICES).where(control.is_failing(), condition).order_by(SLICES.c.id).limit(SHOWN)
+
+
 def run_status(tx: Tx, config: Config, run: str) -> RunStatus | None:
     """Report on a run. None if there is no such run."""
-    found = steps(tx, run)
-    if not found and not run.startswith(LONE_RUN):
+    found, due = steps(tx, run), delayed.due_of(tx, run)
+    cancelled = tx.value(lambda: select(RUNS.c.cancelled).where(RUNS.c.id == P.run), run=run)
+    if not (found or due or cancelled or run.startswith(LONE_RUN)):
         return None
-    failing = tx.all(
-        lambda: (
-            select(SLICES)
-            .where(control.is_failing(), SLICES.c.job_run == P.run)
-            .order_by(SLICES.c.id)
-            .limit(SHOWN)
-        ),
-        run=run,
-    )
+    failing = tx.all(lambda: _oldest_failing(SLICES.c.job_run == P.run), run=run)
+    paused: list[str] = []
     refused = refusals.holding_run(tx, run, SHOWN)
     obstacles = {each.id: each for each in (*failing, *refused)}
     state: RunState = "done" if found else "published"
     if any(step.unfinished for step in found):
         in_the_way = waiting.obstacles(tx, run)
-        state = "held" if in_the_way else "running"
-        obstacles |= {each.id: each for each in in_the_way}
+        paused = [jobs.profile_of(tx, config, e.group) for e in in_the_way if isinstance(e, waiting.Pause)]
+        failed = {each.id: each for each in in_the_way if not isinstance(each, waiting.Pause)}
+        state = "held" if failed else "paused" if paused else "running"
+        obstacles |= failed
     elif refused:  # a subscriber's route, which the run does not wait for
         state = "held"
-    cancelled = tx.value(lambda: select(RUNS.c.cancelled).where(RUNS.c.id == P.run), run=run)
+    elif due:
+        state = "delayed"
     if cancelled or (state == "done" and any(step.awaited_and_cancelled for step in found)):
         state = "cancelled"
     notes = tx.all(
@@ -106,7 +110,9 @@ def run_status(tx: Tx, config: Config, run: str) -> RunStatus | None:
         id=run,
         state=state,
         started=_time(min((step.created for step in found), default=cancelled)),
-        ended=None if state in ("running", "held") else _time(ended),
+        due=_time(due),
+        paused=sorted({name.partition(".")[0] for name in paused}),
+        ended=None if state in ("delayed", "running", "paused", "held") else _time(ended),
         steps=[
             StepProgress(name=s.name, total=int(s.total), done=int(s.done), skipped=int(s.skipped))
             for s in found
@@ -165,15 +171,7 @@ def group_status(tx: Tx, config: Config, group: str, topics: list[str], bounds: 
         lambda: select(func.sum(SLICES.c.span)).where(control.has_failed(), SLICES.c.group_name == P.group),
         group=group,
     )
-    oldest = tx.all(
-        lambda: (
-            select(SLICES)
-            .where(control.is_failing(), SLICES.c.group_name == P.group)
-            .order_by(SLICES.c.id)
-            .limit(SHOWN)
-        ),
-        group=group,
-    )
+    oldest = tx.all(lambda: _oldest_failing(SLICES.c.group_name == P.group), group=group)
     unreadable, refused = refusals.reads(tx, [group]), refusals.sends(tx, owners=[group], limit=SHOWN)
     return GroupStatus(
         name=group,
@@ -188,4 +186,19 @@ def group_status(tx: Tx, config: Config, group: str, topics: list[str], bounds: 
             tx, config, [*unreadable, *refused, *sorted(oldest, key=lambda row: row.since)]
         ),
         replaying=waiting.replaying(tx, group),
+        paused=bool(permits.paused_among(tx, [group])),
+        schedule=_schedule(tx, group) if step and step.schedule else None,
+    )
+
+
+def _schedule(tx: Tx, group: str) -> ScheduleStatus | None:
+    if not (row := schedules.of(tx, [group]).get(group)):
+        return None
+    in_the_way = waiting.obstacles(tx, row.last_run) if row.last_run else []
+    return ScheduleStatus(
+        rule=row.rule,
+        timezone=row.timezone,
+        next_tick=Schedule(row.rule, row.timezone).local(row.next_tick),
+        last_run=row.last_run,
+        is_blocked=any(not isinstance(each, waiting.Pause) for each in in_the_way),
     )

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, and_, func, or_, select
+from sqlalchemy import Select, and_, func, or_, select
 
-from tokenbus.backends.ledger import claims, control, outbox, refusals, subscriptions
+from tokenbus.backends.ledger import claims, control, delayed, outbox, permits, refusals, runs, subscriptions
+from tokenbus.backends.ledger.barriers import PARKED
 from tokenbus.backends.ledger.refusals import RefusedRead, RefusedSend
 from tokenbus.backends.ledger.tables import FANOUTS, GROUPS, OUTBOX, REPLAY_BARRIERS, SLICES
 from tokenbus.backends.ledger.transaction import P, Row, Tx, among
@@ -14,8 +15,17 @@ from tokenbus.contracts.states import FanOutState, Halt, Sharing, SliceState
 SHOWN = 20
 """How many failures a report lists."""
 
-Obstacle = Row | RefusedSend | RefusedRead
-"""A failed slice's row, or a refusal."""
+
+class Pause(NamedTuple):
+    group: str
+
+    @property
+    def id(self) -> "Pause":
+        return self
+
+
+Obstacle = Row | RefusedSend | RefusedRead | Pause
+"""A failed slice's row, a refusal, or a paused group."""
 
 
 class AtRest(NamedTuple):
@@ -30,45 +40,45 @@ class AtRest(NamedTuple):
 class Due(NamedTuple):
     has_slices: bool
     has_fanouts: bool
+    has_delayed_events: bool
 
 
 def due(tx: Tx, worker: str, groups: Sequence[str]) -> Due:
-    """Tell whether a worker has anything to claim, and anything to send."""
-    return Due(bool(claims.ready_groups(tx, groups)), outbox.has_sendable(tx, worker))
-
-
-def _is_awaited() -> ColumnElement[bool]:
-    return and_(FANOUTS.c.run == P.run, FANOUTS.c.state != FanOutState.DONE, FANOUTS.c.is_awaited)
+    """Tell whether a worker has anything to claim, anything to send, and anything delayed to start."""
+    return Due(bool(claims.ready_groups(tx, groups)), outbox.has_sendable(tx, worker), delayed.any_due(tx))
 
 
 def has_stopped(tx: Tx, run: str) -> bool:
     """Tell whether a run has ended, or is held with its alerts done."""
-    if not tx.value(lambda: select(FANOUTS.c.id).where(_is_awaited()).limit(1), run=run):
+    if not tx.value(lambda: select(FANOUTS.c.id).where(runs.is_awaited()).limit(1), run=run):
         return True
     return bool(obstacles(tx, run))
 
 
 def obstacles(tx: Tx, run: str) -> list[Obstacle]:
-    """List the failed jobs and refusals that keep a run from going on.
+    """List the failed jobs, refusals and pauses that keep a run from going on.
 
     Empty while any of it can still run.
     """
-    if not tx.value(
-        lambda: select(SLICES.c.id).where(control.has_failed()).limit(1)
-    ) and not refusals.any_stands(tx):
+    if not tx.value(_any_failure_or_pause) and not refusals.any_stands(tx):
         return []
     found: dict[object, Obstacle] = {}
-    seen, runs = {run}, [run]
-    for each in runs:  # it grows by the runs that these wait for
+    seen, line = {run}, [run]
+    for each in line:  # it grows by the runs that these wait for
         if (waiting := _waiting_for(tx, each)) is None:
             return []
         own, others = waiting
         if each != run and not own and not others:
             return []
         found |= {obstacle.id: obstacle for obstacle in own}
-        runs += others - seen
+        line += others - seen
         seen |= others
     return list(found.values())
+
+
+def _any_failure_or_pause() -> Select[bool]:
+    failed, paused = select(SLICES).where(control.has_failed()), select(GROUPS).where(GROUPS.c.is_paused)
+    return select(or_(failed.exists(), paused.exists()))
 
 
 def _waiting_for(tx: Tx, run: str) -> tuple[list[Obstacle], set[str]] | None:
@@ -84,17 +94,19 @@ def _waiting_for(tx: Tx, run: str) -> tuple[list[Obstacle], set[str]] | None:
         others.update(filter(None, [head.earlier_run]))
     found: list[Obstacle] = [*refusals.holding_run(tx, run, SHOWN)]
     open_calls = tx.all(_open_calls, run=run)
+    groups = {row.group_name for row in open_calls if row.group_name}
+    paused = permits.paused_among(tx, groups)
+    found += map(Pause, paused)
     for group, is_cancelled, is_unread in open_calls:
         if is_cancelled:
             return None
-        if is_unread:
+        if is_unread and group not in paused:
             if not (in_the_way := _keeps_from_reading(tx, group)):
                 return None
             found += in_the_way
-    for head in tx.over(_heads_of_queues, {row.group_name for row in open_calls if row.group_name}, run=run):
-        if head.state == SliceState.RUNNING or (
-            head.state == SliceState.READY and head.replay == head.allowed
-        ):
+    for head in tx.over(_heads_of_queues, groups, run=run):
+        is_free = head.gate == head.allowed and head.due < PARKED and head.group_name not in paused
+        if head.state == SliceState.RUNNING or (head.state == SliceState.READY and is_free):
             return None
         if head.state in (SliceState.HELD, SliceState.DEAD):
             found.append(head)
@@ -109,7 +121,7 @@ def _heads_in_the_outbox() -> Select[Any]:
     joined, head = outbox.with_head_of_key()
     earlier = FANOUTS.alias("earlier")
     earlier_run = select(earlier.c.run).where(earlier.c.id == head.c.waits_for).scalar_subquery()
-    unsent = OUTBOX.c.fanout.in_(select(FANOUTS.c.id).where(_is_awaited()))
+    unsent = OUTBOX.c.fanout.in_(select(FANOUTS.c.id).where(runs.is_awaited()))
     return (
         select(head.c.refused, earlier_run.label("earlier_run")).select_from(joined).where(unsent).distinct()
     )
@@ -123,7 +135,7 @@ def _open_calls() -> Select[Any, bool, bool]:
         (FANOUTS.c.halt == Halt.CANCELLED).label("is_cancelled"),
         is_unread.label("is_unread"),
     )
-    return select(*columns).where(_is_awaited(), is_open).distinct()
+    return select(*columns).where(runs.is_awaited(), is_open).distinct()
 
 
 def _heads_of_queues() -> Select[Any]:
@@ -180,7 +192,13 @@ def has_work(tx: Tx, groups: Sequence[str]) -> bool:
         first_due = (
             select(SLICES.c.due).where(claims.may_run()).order_by(SLICES.c.due).limit(1).scalar_subquery()
         )
-        is_staging = GROUPS.c.replay.is_(None)
+        is_staging = (
+            select(REPLAY_BARRIERS)
+            .where(
+                REPLAY_BARRIERS.c.group_name == GROUPS.c.name, REPLAY_BARRIERS.c.staging_until.is_not(None)
+            )
+            .exists()
+        )
         return (
             select(GROUPS.c.name)
             .where(among(GROUPS.c.name, P.groups), or_(is_staging, first_due.is_not(None)))
@@ -196,7 +214,7 @@ def at_rest(tx: Tx, subscribed: Sequence[tuple[str, str]]) -> dict[tuple[str, st
     A topic that the bus does not let its group read is left out.
     """
     groups = list({group for group, _ in subscribed})
-    if has_work(tx, groups) or outbox.has_free(tx):
+    if has_work(tx, groups) or outbox.has_free(tx) or delayed.any_due(tx):
         return None
     unreadable = {(each.group, each.topic) for each in refusals.reads(tx, groups)}
     return {

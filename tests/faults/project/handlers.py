@@ -11,9 +11,12 @@ import random
 import time
 import uuid
 from contextlib import contextmanager
+from datetime import datetime
 
 from sqlalchemy import text
 from tampering import HERE, PLAN, apply
+
+from tokenbus import Retry
 
 HISTORY = os.open(HERE / "history", os.O_WRONLY | os.O_APPEND)
 INSERT = text("INSERT INTO effects (profile, run, lane, position) VALUES (:profile, :run, :lane, :position)")
@@ -86,7 +89,7 @@ def called(job, profile, lanes=1):
 
 def write(job):
     with called(job, "write", int(job.vars["MSG_CALL_lanes"])):
-        pass
+        return job.counter
 
 
 def shared(job):
@@ -104,6 +107,7 @@ async def tasks(job):
     with called(job, "tasks", 40) as row:
         await asyncio.sleep(random.uniform(0, 0.02))
         await job.async_db.execute(INSERT, row)
+        job.publish(PLAN["results"], "{run} {position} {lane}".format(**row), type="published")
         if job.attempt == 1 and job.counter % 40 == 11:
             raise RuntimeError("a planned failure, whose row must be rolled back")
         if job.attempt == 1 and job.counter == 77 and row["run"] % 3 == 0:
@@ -115,6 +119,8 @@ async def tasks(job):
 def threads(job):
     with called(job, "threads", 10):
         time.sleep(random.uniform(0, 0.005))
+        if job.attempt == 1 and job.counter % 30 == 9:
+            raise Retry(after=0.05)
 
 
 def leaky(job):
@@ -144,8 +150,11 @@ def leaf(job):
 
 
 def after(job):
-    with noted(job, "after"):
+    with noted(job, "after") as row:
         check_payload(job)
+        for lane in range(PLAN["delayed"]):
+            headers = {"due": str(time.time() + 0.3)}
+            job.publish(PLAN["results"], f"{row['run']} 0 {lane}", headers=headers, type="delayed", delay=0.3)
 
 
 def completed(job, profile, calls):
@@ -155,6 +164,8 @@ def completed(job, profile, calls):
 
 
 def report(job):
+    if list(job.results()) != [(counter, counter) for counter in range(1, PLAN["write"] + 1)]:
+        note("wrong", f"the results of run {job.vars['MSG_CALL_run']} are not those of its calls")
     completed(job, "report", PLAN["write"])
 
 
@@ -168,8 +179,29 @@ def audit(job):
         pass
 
 
+def insert_batch(jobs, default_profile):
+    """Each event is its run, its position and perhaps its lane. Its type stands for a profile."""
+    done = []
+    for job in jobs:
+        run, position, lane, *_ = *map(int, job.read().split()), 0
+        done.append((job.type or default_profile, run, lane, position))
+    jobs[0].db.execute(
+        INSERT, [dict(zip(("profile", "run", "lane", "position"), each, strict=True)) for each in done]
+    )
+    note("batch", done)
+
+
 def bulk(jobs):
-    events = [tuple(map(int, job.read().split())) for job in jobs]
-    rows = [{"profile": "bulk", "run": run, "lane": 0, "position": position} for run, position in events]
-    jobs[0].db.execute(INSERT, rows)
-    note("batch", events)
+    insert_batch(jobs, "bulk")
+
+
+def collect(jobs):
+    for job in jobs:
+        if float(job.headers.get("due", 0)) > time.time():
+            note("wrong", f"the delayed event {job.read()} came early")
+    insert_batch(jobs, "routed")
+
+
+def tick(job):
+    moment = int(datetime.fromisoformat(job.vars["scheduled"]).timestamp())
+    job.db.execute(INSERT, {"profile": "tick", "run": 0, "lane": 0, "position": moment})

@@ -67,8 +67,9 @@ _COPIES = (
            total, sent, spooled, taken, done, skipped, children,
            documents, muted = 1, gaps, results, answered = 1, error, failed_call, spec
        FROM old_fanouts WHERE topic <> '-' OR total > 0 ORDER BY seq""",
-    """INSERT INTO outbox (fanout, topic, key, partitions, body)
-       SELECT id, topic, key, partitions, outbox FROM old_fanouts
+    # Newer events of a key travel in their topic's stream, and must not pass these.
+    """INSERT INTO outbox (fanout, topic, key, partitions, body, is_diverted)
+       SELECT id, topic, key, partitions, outbox, key IS NOT NULL AND grp IS NULL FROM old_fanouts
        WHERE state = 'open' AND unsent = 1 ORDER BY seq""",
     "INSERT INTO finalizers (root, id, created, spec) SELECT scope, id, created, spec FROM old_closers",
     """INSERT INTO pending_subscribers (fanout, group_name, remaining, backup_days)
@@ -138,6 +139,7 @@ def _slice(connection: Connection, old: Row[tuple[object, ...]]) -> dict[str, ob
     return {name: getattr(old, name) for name in same.split()} | {
         "group_name": old.grp,
         "partition": old.part,
+        "gate": old.replay,
         "queue": _queue(old),
         "plan": old.plan and _plan(connection, old),
         "sharing": _SHARING[old.sharing],

@@ -1,0 +1,169 @@
+"""`rate_limit`, `max_running` and `pause`: whether, when and how many attempts of a group may start."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, delete, func, or_, select, true, update
+
+from tokenbus.backends.ledger.tables import CLAIMS, GROUPS, PLACES, SLICES
+from tokenbus.backends.ledger.transaction import P, Tx, among
+from tokenbus.backends.processes import clock
+from tokenbus.contracts.profile import Step
+
+AHEAD = 0.02
+"""How long before its next slot a rate-limited group can be claimed."""
+
+
+class Request(NamedTuple):
+    """A runner's wish to start attempts of a limited group."""
+
+    group: str
+    max_running: int | None
+    places: int
+    """How many it wants in flight, with those that are."""
+    in_flight: int
+    spacing: float | None
+    slots: int
+    horizon: float
+    """It takes no slot that is more seconds away."""
+
+
+class Permit(NamedTuple):
+    group: str
+    places: int
+    """It replaces the number that the claim had."""
+    slots: list[float]
+    """When attempts may start, by the runner's `clock`."""
+    next_slot: float
+    """The first that nobody has taken, by the same clock."""
+
+
+def lock_for(group: str) -> str:
+    return f"permits {group}"
+
+
+def has_a_place() -> ColumnElement[bool]:
+    """Say that the claims other than `P.epoch` have left some of a group's `max_running`."""
+    is_full = select(func.sum(PLACES.c.taken) >= func.min(PLACES.c.most)).where(
+        PLACES.c.group_name == GROUPS.c.name, PLACES.c.epoch != P.epoch
+    )
+    return or_(~GROUPS.c.has_max_running, func.coalesce(~is_full.scalar_subquery(), true()))
+
+
+def next_slot() -> ColumnElement[float]:
+    """Give the time from which a group's rate limit lets it be claimed."""
+    return GROUPS.c.last_slot + GROUPS.c.spacing - AHEAD
+
+
+def configure(tx: Tx, steps: Sequence[Step]) -> None:
+    """Take the limits of a starting worker, so that a new rate does not wait for a slot of the old one."""
+    tx.update(
+        GROUPS.c.name,
+        {
+            step.topic: {"spacing": step.rate.spacing if step.rate else 0.0}
+            | {"has_max_running": bool(step.max_running)}
+            for step in sorted(steps, key=lambda step: step.topic)
+        },
+    )
+
+
+def grant(tx: Tx, epoch: int, request: Request) -> Permit:
+    """Give a claim as much of what it asks for as the limits allow."""
+    tx.lock([lock_for(request.group)])
+    now, local = tx.time(), clock()
+    places, slots, next_slot = request.places, list[float](), now
+    if request.max_running:
+        places = _take_places(tx, epoch, request, request.max_running)
+    if request.spacing and places > request.in_flight:
+        last = tx.value(lambda: select(GROUPS.c.last_slot).where(GROUPS.c.name == P.name), name=request.group)
+        next_slot = max(now, last + request.spacing)
+        while len(slots) < request.slots and next_slot <= now + request.horizon:
+            slots.append(next_slot)
+            next_slot += request.spacing
+        if slots:
+            tx.update(GROUPS.c.name, {request.group: {"last_slot": slots[-1], "spacing": request.spacing}})
+    return Permit(request.group, places, [slot - now + local for slot in slots], next_slot - now + local)
+
+
+def grant_any(tx: Tx, epoch: int, request: Request) -> Permit | None:
+    """Grant to a claim that is about to take slices. None if it could start no attempt of theirs."""
+    permit = grant(tx, epoch, request)
+    if permit.places > request.in_flight and (permit.slots or not request.spacing):
+        return permit
+    if request.max_running:
+        keep_places(tx, epoch, {request.group: request.in_flight})
+    return None
+
+
+def grant_more(tx: Tx, epoch: int, request: Request) -> Permit | None:
+    """Grant to a claim that stands. None if it is lost, or has to apply first."""
+    if not tx.value(
+        lambda: (
+            select(CLAIMS.c.epoch).where(CLAIMS.c.epoch == P.epoch, ~CLAIMS.c.must_apply).with_for_update()
+        ),
+        epoch=epoch,
+    ):
+        return None
+    return grant(tx, epoch, request)
+
+
+def _take_places(tx: Tx, epoch: int, request: Request, most: int) -> int:
+    group = request.group
+    others = tx.value(
+        lambda: select(func.sum(PLACES.c.taken)).where(
+            PLACES.c.group_name == P.group, PLACES.c.epoch != P.epoch
+        ),
+        group=group,
+        epoch=epoch,
+    )
+    taken = max(request.in_flight, min(request.places, most - int(others or 0)))
+    row = {"group_name": group, "epoch": epoch, "taken": taken, "most": most}
+    if taken:
+        tx.upsert(PLACES, [row], replacing=("taken", "most"))
+    else:
+        keep_places(tx, epoch, {group: 0})
+    return taken
+
+
+def keep_places(tx: Tx, epoch: int, counts: dict[str, int]) -> None:
+    """Give back all but so many of a claim's places in these groups."""
+    rows = [{"epoch": epoch, "group": group, "taken": count} for group, count in counts.items()]
+    tx.each(
+        lambda: delete(PLACES).where(PLACES.c.group_name == P.group, PLACES.c.epoch == P.epoch),
+        [row for row in rows if not row["taken"]],
+    )
+    tx.each(
+        lambda: (
+            update(PLACES)
+            .where(PLACES.c.group_name == P.group, PLACES.c.epoch == P.epoch)
+            .values(taken=P.taken)
+        ),
+        [row for row in rows if row["taken"]],
+    )
+
+
+def release(tx: Tx, epoch: int) -> None:
+    tx.run(lambda: delete(PLACES).where(PLACES.c.epoch == P.epoch), epoch=epoch)
+
+
+def recall_slices(tx: Tx, groups: Collection[str]) -> None:
+    """Have the runners of these groups start no more of their slices' jobs. Only with the whole lock."""
+    tx.over(
+        lambda: (
+            update(CLAIMS)
+            .where(
+                select(SLICES)
+                .where(SLICES.c.epoch == CLAIMS.c.epoch, among(SLICES.c.group_name, P.some))
+                .exists()
+            )
+            .values(must_apply=True)
+        ),
+        groups,
+    )
+
+
+def paused_among(tx: Tx, groups: Collection[str]) -> list[str]:
+    rows = tx.over(
+        lambda: select(GROUPS.c.name).where(among(GROUPS.c.name, P.some), GROUPS.c.is_paused), groups
+    )
+    return [row.name for row in rows]

@@ -1,0 +1,78 @@
+"""Sources of events other than a topic: which worker has each, and what it has stored of its position."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sqlalchemy import or_, select, update
+
+from tokenbus.backends.ledger import publishing, workers
+from tokenbus.backends.ledger.tables import SOURCES, WORKERS
+from tokenbus.backends.ledger.transaction import P, Tx, among
+from tokenbus.contracts.fanout import FanOut
+
+
+class Position(NamedTuple):
+    version: int
+    """It grows with each change, which keeps out a worker that has lost its lease and does not know."""
+    state: bytes | None
+
+
+def lease(tx: Tx, worker: str, names: Sequence[str]) -> set[str]:
+    """Take up those of these sources that no live worker has. Gives all that are this worker's."""
+    rows = tx.over(
+        lambda: select(
+            SOURCES.c.name,
+            SOURCES.c.worker,
+            select(WORKERS).where(WORKERS.c.id == SOURCES.c.worker, workers.is_alive()).exists(),
+        ).where(among(SOURCES.c.name, P.some)),
+        names,
+    )
+    tx.upsert(SOURCES, [{"name": name} for name in sorted(set(names) - {row.name for row in rows})])
+    mine = {name for name, holder, _ in rows if holder == worker}
+    for name, holder, is_alive in sorted(rows):
+        if holder != worker and not is_alive and _take_up(tx, name, holder, worker):
+            mine.add(name)
+    return mine
+
+
+def _take_up(tx: Tx, name: str, before: str | None, worker: str) -> bool:
+    return bool(
+        tx.value(
+            lambda: (
+                update(SOURCES)
+                .where(
+                    SOURCES.c.name == P.name, or_(SOURCES.c.worker.is_(None), SOURCES.c.worker == P.before)
+                )
+                .values(worker=P.worker)
+                .returning(SOURCES.c.name)
+            ),
+            name=name,
+            before=before or "",
+            worker=worker,
+        )
+    )
+
+
+def position(tx: Tx, name: str) -> Position:
+    row = tx.one(
+        lambda: select(SOURCES.c.version, SOURCES.c.state).where(SOURCES.c.name == P.name), name=name
+    )
+    return Position(*row) if row else Position(0, None)
+
+
+def advance(tx: Tx, name: str, version: int, state: bytes | None, events: Sequence[FanOut] = ()) -> bool:
+    """Store a source's position, and start what it has read. False if the version has moved on."""
+    if not tx.value(
+        lambda: (
+            update(SOURCES)
+            .where(SOURCES.c.name == P.name, SOURCES.c.version == P.version)
+            .values(version=SOURCES.c.version + 1, state=P.state)
+            .returning(SOURCES.c.name)
+        ),
+        name=name,
+        version=version,
+        state=state,
+    ):
+        return False
+    publishing.start_all(tx, events)
+    return True
