@@ -69,8 +69,7 @@ class Config(Settings):
     _root: Path = PrivateAttr(default_factory=Path.cwd)
     _home: Path | None = PrivateAttr(default=None)
 
-    is_sandboxed: ClassVar[bool] = False
-    """A test's project, whose jobs wait for no retry."""
+    is_sandboxed: ClassVar[bool] = False  # a test's project, whose jobs wait for no retry
 
     @property
     def root(self) -> Path:
