@@ -37,8 +37,11 @@ def is_storage_fault(error: BaseException) -> bool:
     return _code(error) in _STORAGE_FAULTS
 
 
-def connect(path: Path, *, durable: bool, patient: bool = True) -> sqlite3.Connection:
-    """In autocommit mode. An impatient connection leaves all waiting to `execute`."""
+def connect(path: Path, *, patient: bool = True) -> sqlite3.Connection:
+    """Connect in autocommit mode, with commits that wait for the disk.
+
+    An impatient connection leaves all waiting to `execute`.
+    """
     if sqlite3.sqlite_version_info < _LEAST_VERSION:
         raise TokenbusError(
             f"this Python has SQLite {sqlite3.sqlite_version}, but the embedded bus and ledger need "
@@ -55,7 +58,7 @@ def connect(path: Path, *, durable: bool, patient: bool = True) -> sqlite3.Conne
     )
     connection.log = sqlite_wal.WriteAheadLog(path)
     execute(connection, "PRAGMA journal_mode = WAL")
-    connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+    connection.execute("PRAGMA synchronous = FULL")
     connection.execute(f"PRAGMA journal_size_limit = {sqlite_wal.SIZE_LIMIT}")
     connection.execute("PRAGMA secure_delete = FAST")  # some builds would write each freed page again
     return connection

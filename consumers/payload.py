@@ -32,6 +32,10 @@ class Payload:
     def backup(self) -> str | None:
         return None if self._is_chunk() else self._message.payload
 
+    @property
+    def value(self) -> bytes | None:
+        return None if self._message.kind else self._message.value
+
     def header(self, name: str) -> bytes | None:
         return self._message.header(name)
 

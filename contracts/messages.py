@@ -132,7 +132,7 @@ class Message(Struct, array_like=True, omit_defaults=True, gc=False):
         return Message(self.offset, self.timestamp, self.key, self.value, self.headers)
 
     def header(self, name: str) -> bytes | None:
-        return next((value for each, value in reversed(self.headers) if each == name), None)
+        return dict(self.headers).get(name) if self.headers else None
 
     def is_for(self, types: Collection[str]) -> bool:
         """Tell whether a profile with these `types` runs it."""

@@ -76,6 +76,10 @@ class Received(Protocol):
     def backup(self) -> str | None:
         """Its name in the payload store, if it is a whole file there."""
 
+    @property
+    def value(self) -> bytes | None:
+        """Its bytes, if they are an event's value."""
+
     def header(self, name: str) -> bytes | None: ...
 
     def open_raw(self) -> BinaryIO: ...
@@ -99,7 +103,7 @@ class Preparation:
 
     def plan(self) -> Plan:
         routes = self._step.routes
-        for route in routes:  # first of all, since every route's calls see every list
+        for route in routes if self._values else ():  # first of all, since every route's calls see every list
             self._spool_variable(route)
         legs: list[tuple[Route, Leg]] = []
         possible: dict[str | None, set[str]] = {}
@@ -247,22 +251,32 @@ class Preparation:
     def _fill_event(self, fanout: FanOut, route: Route, sheets: list[BinaryIO]) -> None:
         """A small event is the record's value, so that any client can read it."""
         fanout.is_streamed = route.topic not in self._config.unbundled_topics
-        value = _Small()
         try:
-            self._write(route, sheets, "utf-8", value)
+            value = self._small_value(route, sheets)
         except OverflowError:
             fanout.payload, fanout.headers = (
                 self._payload(route, sheets, "utf-8"),
                 marked_as_event(fanout.headers),
             )
             return
-        fanout.form, fanout.outbox = "event", value.getvalue()
+        fanout.form, fanout.outbox = "event", value
         if fanout.is_streamed:
             make_bundle(fanout)
         else:
             fanout.name_list(new_digest(fanout.outbox).digest())
 
+    def _small_value(self, route: Route, sheets: list[BinaryIO]) -> bytes:
+        """Give a route's content, or raise OverflowError if a record cannot hold it."""
+        at_hand = self._received.value if route.content == "as_received" else None
+        if at_hand is not None and len(at_hand) <= limits.EVENT_BYTES:
+            return at_hand
+        sink = _Small()
+        self._write(route, sheets, "utf-8", sink)
+        return sink.getvalue()
+
     def _add_variables(self, legs: list[tuple[Route, Leg]]) -> None:
+        if not self._values:
+            return
         listed = {route.parameters for route in self._step.routes}
         values = {**self._values, **self._lists}
         for name, value in self._values.items():

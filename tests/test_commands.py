@@ -160,4 +160,4 @@ def test_version_schema_and_completion(embedded):
     settings = json.loads(embedded.command("schema").stdout)["$defs"]["Profile"]["properties"]
     assert "wait" in settings["retry_delay"]["description"]
     asking = {"_TOKENBUS_COMPLETE": "complete_bash", "COMP_WORDS": "tokenbus re", "COMP_CWORD": "1"}
-    assert embedded.command(env=os.environ | asking).stdout.split() == ["retry", "replay"]
+    assert embedded.command(env=os.environ | asking).stdout.split() == ["retry", "resume", "replay"]

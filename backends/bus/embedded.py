@@ -80,7 +80,7 @@ class EmbeddedBus(Bus):
         self.changed = asyncio.Event()
 
     def _open(self) -> sqlite3.Connection:
-        db = sqlite_file.connect(self._path, durable=True)
+        db = sqlite_file.connect(self._path)
         if not db.execute("PRAGMA user_version").fetchone()[0]:
             with _writing(db):
                 for statement in () if db.execute("PRAGMA user_version").fetchone()[0] else _SCHEMA:
@@ -152,7 +152,7 @@ class EmbeddedBus(Bus):
         try:
             while True:
                 with suppress(sqlite3.Error, OutageError):  # a reader's own next read reports it
-                    db = db or sqlite_file.connect(self._path, durable=False, patient=False)
+                    db = db or sqlite_file.connect(self._path, patient=False)
                     if (version := db.execute("PRAGMA data_version").fetchone()) != seen:
                         seen = version
                         self._announce()

@@ -4,14 +4,23 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, and_, func, or_, select, update
+from sqlalchemy import ColumnElement, and_, func, or_, select
 
-from tokenbus.backends.ledger import cancelled, delayed, fanouts, queues, runs, subscribers, subscriptions
+from tokenbus.backends.ledger import (
+    cancelled,
+    delayed,
+    fanouts,
+    queues,
+    recording,
+    runs,
+    subscribers,
+    subscriptions,
+)
 from tokenbus.backends.ledger.control import Selection
 from tokenbus.backends.ledger.progress import leave_outbox
 from tokenbus.backends.ledger.queues import Queues
 from tokenbus.backends.ledger.slices import FirstJob, Slice
-from tokenbus.backends.ledger.tables import CANCEL_MARKS, CLAIMS, FANOUTS, SLICES
+from tokenbus.backends.ledger.tables import CANCEL_MARKS, FANOUTS, SLICES
 from tokenbus.backends.ledger.transaction import P, Row, Tx, among
 from tokenbus.contracts.states import FanOutState, Halt, SliceState
 
@@ -124,10 +133,7 @@ def _halt(tx: Tx, rows: Sequence[Row]) -> None:
     running = queues.load(tx, tx.all(lambda: select(SLICES).where(SLICES.c.epoch.is_not(None))))
     overtaken = cancelled.messages(tx, running)
     tx.update(SLICES.c.id, {each.id: {"has_cancelled": True} for each in overtaken})
-    tx.over(
-        lambda: update(CLAIMS).where(among(CLAIMS.c.epoch, P.some)).values(must_apply=True),
-        {each.epoch for each in overtaken},
-    )
+    recording.summon(tx, {each.epoch for each in overtaken if each.epoch})
     # A subscriber that is still reading gets a day.
     subscribers.release_fanouts(tx, [row.id for row in rows], least_days=1 if overtaken else 0)
 

@@ -49,7 +49,7 @@ from tokenbus.contracts.profile import Step
 
 P = ParamSpec("P")
 T = TypeVar("T")
-LOOKUP, READ, UNLOCKED, SHARED, EXCLUSIVE = Access
+LOOKUP, READ, UNLOCKED, SHARED, LAZY, EXCLUSIVE = Access
 _encode = msgpack.Encoder().encode
 
 
@@ -146,7 +146,7 @@ class Ledger:
     take_over = _Operation(SHARED, settlements.take_over, lambda runner, *_: claims.runner_lock(runner))
 
     def record(self, epoch: int, outcomes: list[Outcome]) -> tuple[Recorded, int]:
-        """Append outcomes to a claim, in one statement that does not wait for the disk.
+        """Append outcomes to a claim, without waiting for the disk.
 
         Also gives their bytes.
         """
@@ -184,7 +184,7 @@ class Ledger:
     unfinished_from = _Operation(LOOKUP, subscriptions.unfinished_from)
     crowded = _Operation(READ, subscriptions.crowded)
     place_cursors = _Operation(SHARED, subscriptions.place_cursors, _reading_lock)
-    take_in = _Operation(SHARED, admission.take_in, _reading_lock)
+    take_in = _Operation(LAZY, admission.take_in, _reading_lock)
     refuse_read = _Operation(SHARED, refusals.refuse_read)
     refused_reads = _Operation(LOOKUP, refusals.reads)
     forget_refused_reads = _Operation(SHARED, refusals.forget_reads)
@@ -193,7 +193,7 @@ class Ledger:
     is_published = _Operation(LOOKUP, publishing.is_published)
     publish = _Operation(SHARED, publishing.publish, lambda parts, *_: publishing.publish_lock(parts[0].id))
     take_unsent = _Operation(SHARED, outbox.take)
-    record_round = _Operation(SHARED, refusals.record_round)
+    record_round = _Operation(LAZY, refusals.record_round)
     diverted_keys = _Operation(LOOKUP, diversions.keys)
     divert = _Operation(SHARED, diversions.divert)
     diverted_of = _Operation(LOOKUP, outbox.diverted_of)

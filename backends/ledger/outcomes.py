@@ -3,16 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from msgspec import msgpack
 from msgspec.structs import replace
-from sqlalchemy import delete, select
 
 from tokenbus.backends.ledger import cancelled, delayed, failures, fanouts, files, results, runs
 from tokenbus.backends.ledger.progress import Progress
 from tokenbus.backends.ledger.queues import Queues
 from tokenbus.backends.ledger.slices import Slice
-from tokenbus.backends.ledger.tables import OUTCOMES
-from tokenbus.backends.ledger.transaction import P, Tx
 from tokenbus.contracts import limits
 from tokenbus.contracts.fanout import Answer, FanOut, Plan
 from tokenbus.contracts.messages import Message
@@ -21,21 +17,6 @@ from tokenbus.contracts.plan import Verdict, follow
 from tokenbus.contracts.protocol import JobFailed
 from tokenbus.contracts.states import Halt, SliceState
 from tokenbus.contracts.text import shorten
-
-_decode = msgpack.Decoder(list[Outcome]).decode
-
-
-def recorded(tx: Tx, epoch: int) -> list[Outcome]:
-    """Read the outcomes that a claim has recorded and not applied, in order."""
-    bodies = tx.column(
-        lambda: select(OUTCOMES.c.body).where(OUTCOMES.c.epoch == P.epoch).order_by(OUTCOMES.c.seq),
-        epoch=epoch,
-    )
-    return [outcome for body in bodies for outcome in _decode(body)]
-
-
-def forget(tx: Tx, epoch: int) -> None:
-    tx.run(lambda: delete(OUTCOMES).where(OUTCOMES.c.epoch == P.epoch), epoch=epoch)
 
 
 def messages_of(held: Slice, outcomes: Iterable[Outcome]) -> list[Message]:
@@ -174,6 +155,8 @@ class Application:
             return
         if held.split:
             held.split = replace(held.split, has_succeeded=True)
+        # An earlier attempt may have stored a large event, though this one has no plan.
+        files.release(self._tx, [held.partition.job_id(message) for message in messages if message.attempts])
         held.remove(messages)
         self._progress.count(held.partition, messages, is_done=True)
         self.done[held.partition.group] += len(messages)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, delete, func, or_, select, true, update
 
+from tokenbus.backends.ledger import recording
 from tokenbus.backends.ledger.tables import CLAIMS, GROUPS, PLACES, SLICES
 from tokenbus.backends.ledger.transaction import P, Tx, among
 from tokenbus.backends.processes import clock
@@ -148,18 +149,11 @@ def release(tx: Tx, epoch: int) -> None:
 
 def recall_slices(tx: Tx, groups: Collection[str]) -> None:
     """Have the runners of these groups start no more of their slices' jobs. Only with the whole lock."""
-    tx.over(
-        lambda: (
-            update(CLAIMS)
-            .where(
-                select(SLICES)
-                .where(SLICES.c.epoch == CLAIMS.c.epoch, among(SLICES.c.group_name, P.some))
-                .exists()
-            )
-            .values(must_apply=True)
-        ),
+    rows = tx.over(
+        lambda: select(SLICES.c.epoch).where(SLICES.c.epoch.is_not(None), among(SLICES.c.group_name, P.some)),
         groups,
     )
+    recording.summon(tx, {row.epoch for row in rows})
 
 
 def paused_among(tx: Tx, groups: Collection[str]) -> list[str]:

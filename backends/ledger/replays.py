@@ -8,8 +8,8 @@ from tokenbus.backends.ledger import (
     claims,
     fanouts,
     files,
-    outcomes,
     queues,
+    recording,
     runs,
     settlements,
     subscriptions,
@@ -79,7 +79,7 @@ def _not_begun(tx: Tx, queued: Slice) -> list[Message]:
         return queued.messages[1:]
     if not queued.epoch:
         return queued.messages
-    left = settlements.unrecorded(queued, outcomes.recorded(tx, queued.epoch))
+    left = settlements.unrecorded(queued, recording.read(tx, queued.epoch))
     places = len(left) if queued.concurrency > 1 else 1  # any key's first job may be the one in flight
     begun = {message.offset for jobs in queued.likely_in_flight(left, places) for message in jobs}
     return [message for message in left if message.offset not in begun]

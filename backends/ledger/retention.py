@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ClauseElement, ColumnElement, Select, Table, delete, func, or_, select, tuple_
 
-from tokenbus.backends.ledger import cancelled, fanouts, files, replays, subscribers, subscriptions
+from tokenbus.backends.ledger import cancelled, fanouts, files, recording, replays, subscribers, subscriptions
 from tokenbus.backends.ledger.progress import Progress
 from tokenbus.backends.ledger.tables import (
     CANCEL_MARKS,
@@ -243,6 +243,7 @@ def prune(tx: Tx, before: float) -> None:
         while len(tx.all(statement, before=before)) >= _STEP:
             tx.next_step()
     _prune_results(tx)
+    recording.prune(tx)
     tx.run(
         lambda: delete(THROUGHPUT).where(THROUGHPUT.c.minute < P.minute), minute=int(tx.now // 60) - 24 * 60
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import delete, select
 
-from tokenbus.backends.ledger import barriers, cancelled, claims, outcomes, permits, slices
+from tokenbus.backends.ledger import barriers, cancelled, claims, outcomes, permits, recording, slices
 from tokenbus.backends.ledger.claims import ClaimedSlice, Holder
 from tokenbus.backends.ledger.queues import Queues
 from tokenbus.backends.ledger.slices import Slice
@@ -137,7 +137,7 @@ class _Settling:
     def finish(self) -> tuple[Applied, list[Slice]]:
         """Write all changes. Gives the report, and the slices that are still under the epoch."""
         tx, application, added = self.tx, self.application, self.queues.added
-        outcomes.forget(tx, self.epoch)
+        recording.forget(tx, self.epoch)
         self.queues.flush()
         for replay in {
             each.partition.replay for each in added if each.partition.replay and each.state == SliceState.DEAD
@@ -180,6 +180,7 @@ def _locked_claim(tx: Tx, epoch: int) -> Row:
 
 
 def _end_claim(tx: Tx, epoch: int, *, has_places: bool) -> None:
+    recording.end(tx, epoch)
     if has_places:
         permits.release(tx, epoch)
     tx.run(lambda: delete(CLAIMS).where(CLAIMS.c.epoch == P.epoch), epoch=epoch)
@@ -194,6 +195,7 @@ def _written(tx: Tx, applied: Applied) -> Applied:
 def apply(tx: Tx, asked: Settlement) -> Applied | None:
     """Apply a runner's own outcomes. None if its claim has ended."""
     epoch = asked.holder.epoch
+    recording.answer_summons(tx, epoch)
     if not (claim := _locked_claim(tx, epoch)):
         return None
     is_repeat = claim.applied >= asked.number
@@ -244,7 +246,7 @@ def make_way(tx: Tx, runner: str, epoch: int, number: int, jobs: JobRange) -> Ap
     claim = _locked_claim(tx, epoch)
     if not claim or claim.applied != number:
         return None
-    recorded = outcomes.recorded(tx, epoch)
+    recorded = recording.seal(tx, epoch)
     settling = _Settling(tx, epoch, _slices_of(tx, epoch))
     own = [each for each in settling.held if each.id == jobs.slice and each.between(jobs.first, jobs.last)]
     if not own or any((each.slice, each.first) == jobs[:2] for each in recorded):
@@ -256,7 +258,7 @@ def make_way(tx: Tx, runner: str, epoch: int, number: int, jobs: JobRange) -> Ap
         else:
             settling.give_back(held, ())
     applied, _ = settling.finish()
-    tx.update(CLAIMS.c.epoch, {epoch: {"must_apply": True}})
+    recording.summon(tx, [epoch])
     return _written(tx, applied)
 
 
@@ -271,7 +273,7 @@ def take_over(tx: Tx, runner: str, last_outcomes: list[Outcome] | None) -> Appli
     applied = None
     for epoch in epochs:
         settling = _Settling(tx, epoch, _slices_of(tx, epoch))
-        recorded = outcomes.recorded(tx, epoch)
+        recorded = recording.seal(tx, epoch)
         if last_outcomes is None:
             in_flight = likely_in_flight(settling.held, recorded)
             recorded += [

@@ -284,7 +284,7 @@ OUTCOMES = Table(  # recorded, and not yet applied
     Column("seq", _ROW_ID, sa.Identity(), nullable=False),
     _required("epoch", BigInteger),
     _required("body", LargeBinary),
-    # Each index costs every job. SQLite needs none, since its table shrinks at once.
+    # Each index costs every job. SQLite needs none, since it records in files.
     sa.PrimaryKeyConstraint("seq").ddl_if(dialect="sqlite"),
     sa.Index("outcomes_epoch", "epoch").ddl_if(dialect="postgresql"),
 )

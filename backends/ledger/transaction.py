@@ -57,6 +57,8 @@ class Tx:
     """`skew` is added to the database's time."""
 
     def __init__(self, connection: Connection, database: LedgerDatabase, access: Access, skew: float) -> None:
+        self.outcome_files = database.outcome_files
+        self.after_commit: list[Callable[[], None]] = []
         self._skew = skew
         self._connection, self._database, self._access = connection, database, access
         self._driver = connection.connection
@@ -84,6 +86,8 @@ class Tx:
     def commit(self) -> None:
         self.flush()
         self._database.execute(self._driver, "COMMIT", {})
+        while self.after_commit:
+            self.after_commit.pop()()
 
     def next_step(self) -> None:
         """Commit what has been done, let others at the ledger, and go on in a new transaction."""

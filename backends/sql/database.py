@@ -27,6 +27,8 @@ from tokenbus.contracts.errors import OutageError
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
 
+    from tokenbus.backends.sql.outcome_files import OutcomeFiles
+
 RECEIPTS = Table(
     "tokenbus_receipts",
     MetaData(),
@@ -66,6 +68,11 @@ class Access(Enum):
     """It writes rows that no command depends on."""
     SHARED = auto()
     """It writes beside others of its kind, under the locks of what it changes."""
+    LAZY = auto()
+    """The same, but its commit does not wait for the disk. For work that is simply done again if it is lost.
+
+    The next commit that does wait takes it along.
+    """
     EXCLUSIVE = auto()
     """It is the only one, but for those that take no lock."""
 
@@ -168,10 +175,12 @@ class LedgerDatabase(Server):
     """Its engine is in autocommit mode; the ledger writes BEGIN and COMMIT itself."""
 
     what = "the ledger"
+    outcome_files: "OutcomeFiles | None" = None
+    """Where `record` writes, if not to the table."""
 
     @abstractmethod
     def begin(self, connection: Connection, access: Access, locks: Collection[str]) -> float:
-        """Begin a transaction, and take these named locks. Gives the time. Its commit waits for the disk."""
+        """Begin a transaction, and take these named locks. Gives the time."""
 
     def lock(self, connection: Connection, names: Collection[str]) -> None:
         """Take named locks until the transaction ends, where the database has more than one writer."""
@@ -196,7 +205,7 @@ class LedgerDatabase(Server):
     def record(self, epoch: int, outcomes: bytes) -> bool | None:
         """Append outcomes to a claim without waiting for the disk. Gives its `must_apply`, or None.
 
-        This runs once a job, so it is written for the driver, and has a connection of its own.
+        This runs once a job, so it does without SQLAlchemy.
         """
 
     @abstractmethod

@@ -37,6 +37,7 @@ _BEGIN = {
     "SET LOCAL idle_in_transaction_session_timeout = 60000",
     Access.UNLOCKED: "BEGIN",
     Access.SHARED: "BEGIN; SELECT pg_advisory_xact_lock_shared({namespace})",
+    Access.LAZY: "BEGIN; SET LOCAL synchronous_commit = off;SELECT pg_advisory_xact_lock_shared({namespace})",
     Access.EXCLUSIVE: "BEGIN; SELECT pg_advisory_xact_lock({namespace})",
 }
 _CLOCK = "SELECT date_part('epoch', clock_timestamp())"

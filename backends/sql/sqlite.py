@@ -3,6 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Collection, Sequence
+from contextlib import closing
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,12 +13,11 @@ from sqlalchemy import URL, Connection, PoolProxiedConnection, create_engine, ev
 
 from tokenbus.backends import sqlite_file
 from tokenbus.backends.sql.database import PARAMETER, Access, Database, LedgerDatabase, row_maker
+from tokenbus.backends.sql.outcome_files import OutcomeFiles
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
 
-_RECORD = "INSERT INTO outcomes (epoch, body) SELECT epoch, ? FROM claims WHERE epoch = ?"
-_RECORD_IF_UNDISTURBED = f"{_RECORD} AND NOT must_apply"
 _FOR_EVER = 2_000_000  # seconds; SQLite counts its wait in 32-bit milliseconds
 
 
@@ -104,7 +104,7 @@ def _spread(sql: str, values: dict[str, Any]) -> tuple[str, Any]:
 class LedgerHome(LedgerDatabase):
     def __init__(self, url: URL, namespace: str) -> None:
         self._path = Path(str(url.database))
-        self._quick: sqlite3.Connection | None = None
+        self.outcome_files = self._files = OutcomeFiles(self._path)
         self.engine = create_engine(
             url.set(drivername="sqlite"),
             creator=self._connect,
@@ -114,7 +114,7 @@ class LedgerHome(LedgerDatabase):
         )
 
     def _connect(self) -> sqlite3.Connection:
-        return sqlite_file.connect(self._path, durable=True)
+        return sqlite_file.connect(self._path)
 
     def is_outage(self, error: BaseException) -> bool:
         return sqlite_file.is_outage(error)
@@ -128,6 +128,9 @@ class LedgerHome(LedgerDatabase):
         if access is Access.READ:
             driver.execute("BEGIN")
         else:
+            if connection.info.get(Access.LAZY, False) != (access is Access.LAZY):
+                driver.execute(f"PRAGMA synchronous = {'NORMAL' if access is Access.LAZY else 'FULL'}")
+                connection.info[Access.LAZY] = access is Access.LAZY
             sqlite_file.execute(driver, "BEGIN IMMEDIATE")
         return time.time()
 
@@ -145,18 +148,27 @@ class LedgerHome(LedgerDatabase):
 
     def record(self, epoch: int, outcomes: bytes) -> bool | None:
         try:
-            if self._quick is None:
-                self._quick = sqlite_file.connect(self._path, durable=False, patient=False)
-            # In two statements, since RETURNING would cost each job more than the second costs a few.
-            if sqlite_file.execute(self._quick, _RECORD_IF_UNDISTURBED, (outcomes, epoch)).rowcount:
-                return False
-            return True if sqlite_file.execute(self._quick, _RECORD, (outcomes, epoch)).rowcount else None
-        except sqlite3.Error:
-            with self.watched():
+            if writer := self._files.writers.get(epoch):
+                return writer.append(outcomes)
+            return self._record_first(epoch, outcomes)
+        except Exception:
+            self._files.stop_writing(epoch)
+            with self._files.watched(), self.watched():
                 raise
 
+    def _record_first(self, epoch: int, outcomes: bytes) -> bool | None:
+        writer = self._files.begin_writing(
+            epoch
+        )  # first, so that whoever ends the claim from now on flags it
+        with closing(self.engine.raw_connection()) as connection:
+            query = "SELECT applied, must_apply FROM claims WHERE epoch = :epoch"
+            claims = self.execute(connection, query, {"epoch": epoch})
+        if not claims:
+            self._files.stop_writing(epoch)
+            return None
+        writer.applied = claims[0].applied
+        return writer.append(outcomes) or bool(claims[0].must_apply)
+
     def close(self) -> None:
-        if self._quick:
-            self._quick.close()
-            self._quick = None
+        self._files.close()
         self.engine.dispose()

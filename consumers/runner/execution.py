@@ -48,7 +48,6 @@ Plans = dict[int, Plan]
 """By the offset of their job."""
 
 _DEADLOCKS_IN_A_ROW = 10
-_NOTHING = Plan()
 _decode_plan = msgpack.Decoder(Plan).decode
 
 
@@ -181,13 +180,20 @@ class Execution:
             for offset, view in list((attempt.views or {}).items()):
                 if view.events and self._takes_routes:
                     plans[offset].events = view.events.finish()
-            return {offset: plan for offset, plan in plans.items() if plan != _NOTHING}
+            return (
+                plans if self._has_plans or attempt.views else {o: p for o, p in plans.items() if p.returned}
+            )
 
-        has_files = any(view.has_files for view in (attempt.views or {}).values())
-        has_files = has_files or any(message.payload for message in attempt.messages)
-        if has_files or any(route.parameters for route in self._step.routes):
+        if attempt.task and self._step.concurrency > 1 and self._may_use_files(attempt):
             return await self._blocking(attempt, self._services.file_threads, make)
         return make()
+
+    def _may_use_files(self, attempt: Attempt) -> bool:
+        return (
+            any(view.has_files for view in (attempt.views or {}).values())
+            or any(route.parameters for route in self._step.routes)
+            or bool(self._step.routes and any(message.payload for message in attempt.messages))
+        )
 
     @property
     def _takes_routes(self) -> bool:

@@ -88,13 +88,13 @@ class Handlers:
     def _find(self, step: Step, reference: str) -> Callable[..., Any]:
         module_name, _, name = reference.partition(":")
         where = f'profile "{step.name}"'
-        if module_name == LOCAL_MODULE:
-            if not self._may_be_local:
-                raise UsageError(
-                    f"{where}: its function runs in another process, so it must be a module's top-level one; "
-                    "only a tokenbus.testing.Sandbox takes any other"
-                )
+        if self._may_be_local and reference in LOCAL_FUNCTIONS:
             return LOCAL_FUNCTIONS[reference]
+        if module_name == LOCAL_MODULE:
+            raise UsageError(
+                f"{where}: its function runs in another process, so it must be a module's top-level one; "
+                "only a tokenbus.testing.Sandbox takes any other"
+            )
         try:
             module = importlib.import_module(module_name)
         except (Exception, SystemExit) as error:

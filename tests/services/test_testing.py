@@ -1,6 +1,9 @@
 """`tokenbus.testing`, for what a service needs: published events, any member of a job, and local handlers."""
 
+import subprocess
+import sys
 from datetime import UTC, datetime
+from textwrap import dedent
 
 import pytest
 
@@ -49,3 +52,21 @@ def test_only_a_sandbox_takes_a_local_function(tmp_path):
     config = Config(profiles={"job": Profile(handler=lambda job: None)}).at(tmp_path)
     with Project(config) as project, pytest.raises(UsageError, match="must be a module's top-level one"):
         project.run("job", processes=1)
+
+
+def test_a_sandbox_runs_the_very_functions_of_a_script(tmp_path):
+    script = """
+        from tokenbus import Config, Profile
+        from tokenbus.testing import Sandbox
+
+        seen = []
+
+        def job(job):
+            seen.append(job.read())
+
+        with Sandbox(Config(profiles={"job": Profile(handler=job)})) as project:
+            project.run("job", "once")
+        assert seen == [b"once"]
+    """
+    (tmp_path / "script.py").write_text(dedent(script))
+    assert subprocess.run([sys.executable, "script.py"], cwd=tmp_path).returncode == 0

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import func, select
 
-from tokenbus.backends.ledger import claims, fanouts, outcomes, queues, refusals, settlements
+from tokenbus.backends.ledger import claims, fanouts, queues, recording, refusals, settlements
 from tokenbus.backends.ledger.queries.waiting import SHOWN, Obstacle
 from tokenbus.backends.ledger.refusals import RefusedRead, RefusedSend
 from tokenbus.backends.ledger.slices import Slice
@@ -47,7 +47,7 @@ def in_flight(tx: Tx, groups: Sequence[str] | None = None) -> list[tuple[Slice, 
     return [
         job
         for epoch, held in by_claim.items()
-        for job in settlements.likely_in_flight(held, outcomes.recorded(tx, epoch))
+        for job in settlements.likely_in_flight(held, recording.read(tx, epoch))
     ]
 
 

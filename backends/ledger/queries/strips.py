@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Select, and_, func, select
 
-from tokenbus.backends.ledger import fanouts, outcomes, queues, settlements
+from tokenbus.backends.ledger import fanouts, queues, recording, settlements
 from tokenbus.backends.ledger.queries import jobs
 from tokenbus.backends.ledger.queries.activity import SHOWN_AS
 from tokenbus.backends.ledger.tables import FAILURES, FANOUTS, LANES, SLICES
@@ -77,9 +77,7 @@ class _Queued:
                 chosen.append(row)
         self.is_complete = len(chosen) == len(rows)
         self.states: dict[str | None, dict[int, str]] = {}
-        recorded = {
-            epoch: outcomes.recorded(tx, epoch) for epoch in {row.epoch for row in chosen if row.epoch}
-        }
+        recorded = {epoch: recording.read(tx, epoch) for epoch in {row.epoch for row in chosen if row.epoch}}
         for each in queues.load(tx, chosen):
             messages = settlements.unrecorded(each, recorded[each.epoch]) if each.epoch else each.messages
             first_state = "dead" if each.state == SliceState.DEAD else SHOWN_AS.get(each.state)
