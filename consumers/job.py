@@ -97,7 +97,12 @@ class Job(Struct, eq=False, gc=False):
     @property
     def headers(self) -> dict[str, str]:
         """The headers as text. Of a repeated one, the last; `raw_headers` has them all."""
-        return {name: _text(value or b"") for name, value in self.raw_headers}
+        headers = {name: _text(value or b"") for name, value in self.raw_headers}
+        if (
+            self._message.run
+        ):  # Tokenbus's own attributes are left out, so that the rest can be published again
+            headers.pop("ce_type", None)
+        return headers
 
     @property
     def raw_headers(self) -> Headers:

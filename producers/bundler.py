@@ -16,7 +16,7 @@ from tokenbus.producers import events
 
 
 class _Bundle:
-    """Its entries so far. Those beyond the limit wait in a scratch file."""
+    """Its entries so far. Beyond the limit for all bundles, they wait in a scratch file."""
 
     def __init__(self, fanout: FanOut) -> None:
         self.fanout, self.data = fanout, bytearray()
@@ -33,7 +33,7 @@ class Bundler:
         self._open: dict[tuple[str, bool], _Bundle] = {}
         """By topic, and by whether its events are delayed."""
         self._fanouts: list[FanOut] = []
-        self._count = 0
+        self._count = self._in_memory = 0
         self.has_scratch_files = False
 
     def add(
@@ -77,15 +77,18 @@ class Bundler:
                 fanout.is_delayed_bundle, fanout.is_streamed = True, False
             bundle = self._open[topic, bool(entry.due)] = _Bundle(fanout)
             self._bundles.append(bundle)
-        bundle.data += encode_entry(entry) + b"\n"
+        line = encode_entry(entry) + b"\n"
+        bundle.data += line
         bundle.fanout.total += 1
-        if len(bundle.data) > limits.BUNDLE_BYTES:
+        self._in_memory += len(line)
+        if self._in_memory > limits.BUNDLE_BYTES:
             self._spill(bundle)
 
     def _spill(self, bundle: _Bundle) -> None:
         bundle.file, self.has_scratch_files = bundle.file or scratch(self._stores.config), True
         with disk(self._stores.config.home):
             bundle.file.write(bundle.data)
+        self._in_memory -= len(bundle.data)
         bundle.data.clear()
 
     def _add_large(self, topic: str, entry: Entry, rest: BinaryIO) -> None:
@@ -104,7 +107,7 @@ class Bundler:
 
     def _close(self, bundle: _Bundle) -> None:
         if not bundle.file:
-            bundle.fanout.outbox = bytes(bundle.data)
+            bundle.fanout.outbox, bundle.data = bytes(bundle.data), bytearray()
             return
         self._spill(bundle)
         digest = new_digest()

@@ -63,7 +63,9 @@ def defer(queues: Queues, held: Slice, deferred: Deferred) -> Failed | None:
     held.count_attempts(dict.fromkeys((each.offset for each in messages), 0))
     first = held.between(deferred.first, deferred.last)[0]
     due, since = (now + deferred.after, since) if deferred.waits else (now, since - deferred.after)
+    split = held.split  # the halving of a failed batch goes on from here
     _run_again(queues, held, first, _first_job(held, first)._replace(deferred_since=since), due, policy)
+    held.split = split
     return None
 
 

@@ -142,6 +142,7 @@ class Ledger:
     claim = _Operation(SHARED, claims.claim, lambda holder, *_: claims.runner_lock(holder.runner))
     apply = _Operation(SHARED, settlements.apply, lambda asked: claims.runner_lock(asked.holder.runner))
     permit = _Operation(SHARED, permits.grant_more)
+    late_permit = _Operation(SHARED, permits.grant)
     make_way = _Operation(SHARED, settlements.make_way, lambda runner, *_: claims.runner_lock(runner))
     take_over = _Operation(SHARED, settlements.take_over, lambda runner, *_: claims.runner_lock(runner))
 

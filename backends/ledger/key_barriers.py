@@ -11,11 +11,17 @@ from tokenbus.backends.ledger import queues as slice_queues
 from tokenbus.backends.ledger.barriers import PARKED
 from tokenbus.backends.ledger.queues import Queues
 from tokenbus.backends.ledger.slices import Slice
-from tokenbus.backends.ledger.tables import REPLAY_BARRIERS, SLICES
+from tokenbus.backends.ledger.tables import GROUPS, REPLAY_BARRIERS, SLICES
 from tokenbus.backends.ledger.transaction import P, Row, Tx
 
 _BESIDE_SECONDS = 0.1
 """How soon a replay looks again whether the job in flight on its key has ended."""
+
+
+def any_stands(tx: Tx, group: str) -> bool:
+    return bool(
+        tx.value(lambda: select(GROUPS.c.has_key_barriers).where(GROUPS.c.name == P.group), group=group)
+    )
 
 
 def hold_back(queues: Queues, coming: list[Slice]) -> list[Slice]:

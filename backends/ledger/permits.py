@@ -1,5 +1,6 @@
 """`rate_limit`, `max_running` and `pause`: whether, when and how many attempts of a group may start."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -25,8 +26,10 @@ class Request(NamedTuple):
     in_flight: int
     spacing: float | None
     slots: int
+    lead: float
+    """The seconds that an answer takes to reach it. An earlier slot would be over by then."""
     horizon: float
-    """It takes no slot that is more seconds away."""
+    """It takes no slot that is more seconds beyond that."""
 
 
 class Permit(NamedTuple):
@@ -35,8 +38,7 @@ class Permit(NamedTuple):
     """It replaces the number that the claim had."""
     slots: list[float]
     """When attempts may start, by the runner's `clock`."""
-    next_slot: float
-    """The first that nobody has taken, by the same clock."""
+    granted: float
 
 
 def lock_for(group: str) -> str:
@@ -53,7 +55,7 @@ def has_a_place() -> ColumnElement[bool]:
 
 def next_slot() -> ColumnElement[float]:
     """Give the time from which a group's rate limit lets it be claimed."""
-    return GROUPS.c.last_slot + GROUPS.c.spacing - AHEAD
+    return GROUPS.c.last_slot + GROUPS.c.spacing - GROUPS.c.lead - AHEAD
 
 
 def configure(tx: Tx, steps: Sequence[Step]) -> None:
@@ -72,18 +74,22 @@ def grant(tx: Tx, epoch: int, request: Request) -> Permit:
     """Give a claim as much of what it asks for as the limits allow."""
     tx.lock([lock_for(request.group)])
     now, local = tx.time(), clock()
-    places, slots, next_slot = request.places, list[float](), now
+    places, slots = request.places, list[float]()
     if request.max_running:
         places = _take_places(tx, epoch, request, request.max_running)
     if request.spacing and places > request.in_flight:
-        last = tx.value(lambda: select(GROUPS.c.last_slot).where(GROUPS.c.name == P.name), name=request.group)
-        next_slot = max(now, last + request.spacing)
-        while len(slots) < request.slots and next_slot <= now + request.horizon:
-            slots.append(next_slot)
-            next_slot += request.spacing
-        if slots:
-            tx.update(GROUPS.c.name, {request.group: {"last_slot": slots[-1], "spacing": request.spacing}})
-    return Permit(request.group, places, [slot - now + local for slot in slots], next_slot - now + local)
+        slots = _take_slots(tx, request, request.spacing, now + request.lead)
+    return Permit(request.group, places, [slot - now + local for slot in slots], local)
+
+
+def _take_slots(tx: Tx, request: Request, spacing: float, earliest: float) -> list[float]:
+    last = tx.value(lambda: select(GROUPS.c.last_slot).where(GROUPS.c.name == P.name), name=request.group)
+    first = max(earliest, last + spacing)
+    count = min(request.slots, math.floor((earliest + request.horizon - first) / spacing) + 1)
+    slots = [first + number * spacing for number in range(count)]
+    changes = {"last_slot": slots[-1] if slots else last, "spacing": spacing, "lead": request.lead}
+    tx.update(GROUPS.c.name, {request.group: changes})
+    return slots
 
 
 def grant_any(tx: Tx, epoch: int, request: Request) -> Permit | None:

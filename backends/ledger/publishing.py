@@ -43,6 +43,8 @@ def start_all(tx: Tx, events: Sequence[FanOut]) -> None:
 
 
 def _start(tx: Tx, fanout: FanOut) -> None:
+    if not fanout.is_lone:
+        runs.reopen(tx, fanout.run)
     if fanout.due:
         if fanout.is_lone or not is_published(tx, fanout.id):
             delayed.store(tx, [fanout])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from sqlalchemy import ColumnElement, and_, select
+from sqlalchemy import ColumnElement, and_, select, update
 
 from tokenbus.backends.ledger.tables import FANOUTS, NOTES, RUNS
 from tokenbus.backends.ledger.transaction import P, Tx, among
@@ -17,6 +17,19 @@ def is_awaited() -> ColumnElement[bool]:
 def begin(tx: Tx, run: str) -> None:
     """List a run. The same id may be published to several topics."""
     tx.upsert(RUNS, [{"id": run, "created": tx.now, "is_listed": True}], on=("id",), replacing=("is_listed",))
+
+
+def reopen(tx: Tx, run: str) -> None:
+    """Forget the cancel of a run that was only a delayed event, whose id is now published again."""
+    tx.run(
+        lambda: (
+            update(RUNS)
+            .where(RUNS.c.id == P.run, RUNS.c.cancelled.is_not(None))
+            .where(~select(FANOUTS).where(FANOUTS.c.run == P.run).exists())
+            .values(cancelled=None)
+        ),
+        run=run,
+    )
 
 
 def mark_cancelled(tx: Tx, run: str) -> None:

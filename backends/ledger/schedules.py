@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from msgspec import json
-from sqlalchemy import delete, or_, select
+from sqlalchemy import or_, select
 
 from tokenbus.backends.ledger import runs
 from tokenbus.backends.ledger.progress import Progress
@@ -31,7 +31,7 @@ def configure(tx: Tx, steps: Sequence[Step]) -> None:
         before = known.get(step.topic)
         if step.schedule and (not before or (before.rule, before.timezone) != (step.schedule, step.timezone)):
             tick = Schedule(step.schedule, step.timezone).next_after(tx.now)
-            if before and before.next_tick <= tx.now:  # a run that is owed stays so
+            if before and before.rule and before.next_tick <= tx.now:  # a run that is owed stays so
                 tick = before.next_tick
             rows.append(
                 {
@@ -42,15 +42,16 @@ def configure(tx: Tx, steps: Sequence[Step]) -> None:
                 }
             )
     tx.upsert(SCHEDULES, rows, replacing=("rule", "timezone", "next_tick"))
+    # Its history stays, since the next worker to start may have the schedule again.
     ended = [step.topic for step in steps if not step.schedule and step.topic in known]
-    tx.over(lambda: delete(SCHEDULES).where(among(SCHEDULES.c.group_name, P.some)), ended)
+    tx.update(SCHEDULES.c.group_name, {group: {"rule": ""} for group in ended})
 
 
 def fire(tx: Tx, steps: Sequence[Step]) -> float:
     """Start a run for each of these steps that is due. Gives the seconds until the next one is."""
     known, wait = of(tx, [step.topic for step in steps]), math.inf
     for step in steps:
-        if row := known.get(step.topic):
+        if (row := known.get(step.topic)) and row.rule:
             tick = row.next_tick
             if tick <= tx.now and not _is_unfinished(tx, row.last_run):
                 tick = _start_run(tx, step, row)

@@ -8,7 +8,16 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import delete, select
 
-from tokenbus.backends.ledger import barriers, cancelled, claims, outcomes, permits, recording, slices
+from tokenbus.backends.ledger import (
+    barriers,
+    cancelled,
+    claims,
+    key_barriers,
+    outcomes,
+    permits,
+    recording,
+    slices,
+)
 from tokenbus.backends.ledger.claims import ClaimedSlice, Holder
 from tokenbus.backends.ledger.queues import Queues
 from tokenbus.backends.ledger.slices import Slice
@@ -108,6 +117,8 @@ class _Settling:
 
     def extend(self, held: Slice) -> None:
         """Take in the slices that follow one, for as long as it is nearly done or they bring other keys."""
+        if key_barriers.any_stands(self.tx, held.partition.group):  # only a claim minds those
+            return
         rows = self.tx.all(
             lambda: (
                 select(SLICES)

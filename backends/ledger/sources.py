@@ -62,6 +62,8 @@ def position(tx: Tx, name: str) -> Position:
 
 def advance(tx: Tx, name: str, version: int, state: bytes | None, events: Sequence[FanOut] = ()) -> bool:
     """Store a source's position, and start what it has read. False if the version has moved on."""
+    if not version:
+        tx.upsert(SOURCES, [{"name": name}])
     if not tx.value(
         lambda: (
             update(SOURCES)

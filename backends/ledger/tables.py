@@ -86,6 +86,7 @@ GROUPS = Table(
     _flag("has_max_running"),
     _seconds("spacing"),  # of its rate limit's slots
     _seconds("last_slot"),
+    _seconds("lead"),  # how long before a slot its last taker had to ask
 )
 SUBSCRIPTIONS = Table(
     "subscriptions",
@@ -140,7 +141,7 @@ SCHEDULES = Table(
     "schedules",
     _SCHEMA,
     _key("group_name"),
-    _required("rule", Text),
+    _required("rule", Text),  # empty if the profile has none any more
     _required("timezone", Text),
     _required("next_tick", Double),
     Column("last_run", Text),

@@ -1,5 +1,6 @@
 """PostgreSQL as a job's target, through psycopg 3."""
 
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import URL, Connection, text
@@ -91,7 +92,8 @@ class Target(Database):
             self._insert = f"INSERT INTO {schema}.{RECEIPTS.name} VALUES "
         jobs = [f"'{job}'" for job, _ in receipts]  # hex digits, like the plans
         if deadline is not None:
-            jobs[0] = f"CASE WHEN statement_timestamp() < to_timestamp('{deadline:.3f}') THEN {jobs[0]} END"
+            moment = datetime.fromtimestamp(deadline, UTC)  # a literal takes the server less time than a call
+            jobs[0] = f"CASE WHEN statement_timestamp() < '{moment}' THEN {jobs[0]} END"
         plans = [f"decode('{plan.hex()}','hex')" if plan else "NULL" for _, plan in receipts]
         rows = ",".join(f"({job},{plan})" for job, plan in zip(jobs, plans, strict=True))
         return self._insert + rows + _WAIT_FOR_THE_DISK

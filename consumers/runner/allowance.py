@@ -7,8 +7,14 @@ from tokenbus.backends.ledger import Permit, Request
 from tokenbus.backends.ledger.permits import AHEAD
 from tokenbus.contracts.profile import Step
 
+_LONGEST_LEAD = 2
 _CONCURRENT_HORIZON = 0.1
 """How far ahead a runner takes slots, if waiting for them keeps no other job out of its process."""
+
+
+def lead_after(permit: Permit, now: float, before: float) -> float:
+    """Estimate how long the next permit will take to arrive, from one that has just done so."""
+    return min(max(now - permit.granted, 0.8 * before), _LONGEST_LEAD)
 
 
 class Allowance:
@@ -19,11 +25,9 @@ class Allowance:
         self._wanted = 1
         """How many slots to ask for. It follows what was used, since an unused one is lost to all workers."""
         self._used = self._granted = 0
-        self.next_slot = 0.0
-
-    @property
-    def horizon(self) -> float:
-        return AHEAD + 0.005 if self.step.concurrency == 1 else _CONCURRENT_HORIZON
+        self._lead = 0.0
+        self.latest_start = math.inf
+        """When the slot of the last attempt that was taken is over."""
 
     def request(self, jobs: int) -> Request:
         """Ask for leave to start about so many more jobs."""
@@ -33,12 +37,14 @@ class Allowance:
         self._used = self._granted = 0
         self.places = self.in_flight  # the ledger may give the others away, whatever it answers
         places = min(step.concurrency, self.in_flight + jobs)
+        # A ledger that is far away is asked for more at a time.
+        horizon = 4 * self._lead + (AHEAD + 0.005 if step.concurrency == 1 else _CONCURRENT_HORIZON)
         return Request(
-            step.topic, step.max_running, places, self.in_flight, spacing, self._wanted, self.horizon
+            step.topic, step.max_running, places, self.in_flight, spacing, self._wanted, self._lead, horizon
         )
 
-    def add(self, permit: Permit) -> None:
-        self.places, self.next_slot = permit.places, permit.next_slot
+    def add(self, permit: Permit, now: float) -> None:
+        self.places, self._lead = permit.places, lead_after(permit, now, self._lead)
         self._slots.extend(permit.slots)
         self._granted = len(permit.slots)
 
@@ -59,6 +65,6 @@ class Allowance:
         if not self.has_a_place or self.seconds_to_slot(now):
             return False
         if self._rate:
-            self._slots.popleft()
+            self.latest_start = self._slots.popleft() + self._rate.tolerance
         self.in_flight, self._used = self.in_flight + 1, self._used + 1
         return True

@@ -31,7 +31,7 @@ class Attempt:
     transaction: "Transaction | None" = None
     views: dict[int, StepView] | None = None
     """By offset, for the jobs that have asked for one."""
-    deadline = math.inf
+    deadline = latest_start = math.inf
     company = 1
     """The jobs in flight in its process, itself included, when it timed out."""
     has_begun = False

@@ -23,11 +23,13 @@ from typing import Any, ClassVar, TypeVar
 from msgspec import msgpack
 from pydantic import ValidationError
 
+from tokenbus.backends.ledger import Request
 from tokenbus.backends.processes import clock
 from tokenbus.consumers.context import Context
 from tokenbus.consumers.job import Job
 from tokenbus.consumers.payload import Payload
 from tokenbus.consumers.runner import handlers, parsing
+from tokenbus.consumers.runner.allowance import lead_after
 from tokenbus.consumers.runner.attempt import Attempt
 from tokenbus.consumers.runner.event_loop import EventLoop
 from tokenbus.consumers.runner.hooks import hooks_for
@@ -48,7 +50,12 @@ Plans = dict[int, Plan]
 """By the offset of their job."""
 
 _DEADLOCKS_IN_A_ROW = 10
+_LONGEST_WAIT_FOR_A_SLOT = 2
 _decode_plan = msgpack.Decoder(Plan).decode
+
+
+class _NoSlotError(Exception):
+    """An attempt has missed its slot of the rate limit, and no other is near."""
 
 
 @dataclass
@@ -147,6 +154,9 @@ class Execution:
         if self._pool:
             attempt.transaction = Transaction(self._pool, attempt)
         began = self._services.check_lease()
+        if began > attempt.latest_start:
+            await self._wait_for_a_new_slot(attempt)
+            began = self._services.check_lease()
         if self._step.timeout:
             attempt.set_deadline(began + self._step.timeout)
         attempt.has_begun = True
@@ -158,6 +168,17 @@ class Execution:
         else:
             await self._call(attempt, jobs)
         attempt.seconds = clock() - began
+
+    async def _wait_for_a_new_slot(self, attempt: Attempt) -> None:
+        """Keep to the rate limit, though something such as a slow database has held the attempt up."""
+        rate, ledger, lead = self._step.rate, self.context.stores.ledger, 0.0
+        while rate and clock() > attempt.latest_start:
+            request = Request(self._step.topic, None, 1, 0, rate.spacing, 1, lead, _LONGEST_WAIT_FOR_A_SLOT)
+            permit = await self._ask_database(attempt, ledger.late_permit, 0, request)
+            if not permit.slots:
+                raise _NoSlotError
+            lead, attempt.latest_start = lead_after(permit, clock(), lead), permit.slots[0] + rate.tolerance
+            await self._on_loop(attempt, asyncio.sleep(permit.slots[0] - clock()))
 
     async def _call(self, attempt: Attempt, jobs: list[Job]) -> None:
         result = self._handler(jobs.copy() if self._step.batch else jobs[0])
@@ -276,6 +297,8 @@ class Execution:
             return self._failed(attempt, handlers.timeout_error(self._step), handlers.trace(error))
         if verdict := self._own_verdict(attempt, error):
             return verdict
+        if isinstance(error, _NoSlotError):
+            return interrupted
         if isinstance(error, CommitConflictError):  # its next turn finds the receipt
             self.held.is_closed = True
             return interrupted

@@ -106,6 +106,7 @@ class Launcher:
         step = self._step_numbers[held.step.name]
         self._shared.occupy(place, held.id, messages[0].offset, messages[-1].offset, step, now)
         attempt = Attempt(execution.context, messages, self._shared, place, now)
+        attempt.latest_start = held.latest_start
         self.in_flight[attempt] = execution
         if execution.is_async:
             attempt.task = self.events.loop.create_task(self._as_task(execution, attempt))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from tokenbus.backends.ledger import Permit, Request
+from tokenbus.backends.processes import clock
 from tokenbus.consumers.runner.allowance import Allowance
 from tokenbus.consumers.runner.scheduler import Scheduler
 from tokenbus.contracts.profile import Step
@@ -44,8 +45,8 @@ class Limiter:
                 return again - now
         if not (permit := self._ask(allowance.request(self._scheduler.free_places(step)))):
             return math.inf
-        allowance.add(permit)
-        if allowance.has_a_place and allowance.seconds_to_slot(now) < math.inf:
+        allowance.add(permit, clock())
+        if allowance.has_a_place and allowance.seconds_to_slot(clock()) < math.inf:
             return 0
         if not allowance.has_a_place and allowance.in_flight:
             self._asked_in_vain[step.topic] = now

@@ -1,5 +1,6 @@
 """Which job starts next. It keeps each key's order and each limit on jobs at once, and does no I/O."""
 
+import math
 import sys
 from bisect import bisect_right
 from collections import deque
@@ -30,6 +31,8 @@ class HeldSlice:
         self.closed_at = 0.0
         self.extend_after = since
         """When the runner may next ask for the following slice of its queue."""
+        self.latest_start = math.inf
+        """Under a rate limit: when the slot of the job that was taken last is over."""
         self.is_listed = False
         self.running = self.started = 0
         self._unseen = deque(claimed.messages)
@@ -184,8 +187,10 @@ class Scheduler:
                 if self.running >= limit:
                     self.is_crowded = True
                     return None
-                if group.allowance and not group.allowance.take(clock()):
-                    break
+                if group.allowance:
+                    if not group.allowance.take(clock()):
+                        break
+                    held.latest_start = group.allowance.latest_start
                 if limit < _ANY_COMPANY:
                     self._limits.append(limit)
                     self.company = min(self.company, limit)

@@ -62,8 +62,10 @@ class Turns:
         """Count the jobs that are worth claiming for a step now."""
         if step.concurrency == 1:
             return 0 if self._scheduler.slices else self._jobs_a_turn.get(step.topic, 1)
-        if step.is_limited and self._scheduler.has_job_to_start(step.topic):
-            return 0
+        if allowance := self._scheduler.allowances.get(step.topic):
+            is_full = step.max_running and allowance.in_flight >= step.max_running
+            if is_full or self._scheduler.has_job_to_start(step.topic):
+                return 0
         if self._scheduler.is_crowded or (self.is_making_room and self._scheduler.slices):
             return 0
         return self._scheduler.free_places(step)
@@ -95,7 +97,7 @@ class Turns:
         """Learn from a look at the ledger."""
         self._ready, self._next_slot = claimed.ready, now + claimed.next_slot
         if claimed.permit:
-            self._scheduler.allowances[claimed.permit.group].add(claimed.permit)
+            self._scheduler.allowances[claimed.permit.group].add(claimed.permit, now)
         if claimed.slices:
             group = claimed.slices[0].partition.group
             self._order[group] = self._order.pop(group)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 class Source(ABC):
-    """It runs on the one worker that has its lease. The ledger keeps a position under its name."""
+    """It runs on the one worker that has its lease. The ledger can keep its position."""
 
     name: str
 

@@ -2,13 +2,14 @@
 
 Ids are given out before the commit, so a reader takes the rows that are there, and remembers no highest id.
 It stores in the ledger, together with their events, which rows it has taken, and deletes those before it
-reads again.
+reads again. That position goes by an id in the table itself, whatever name a project file gives the database.
 """
 
 import asyncio
+import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from msgspec import DecodeError, msgpack
 from sqlalchemy import (
@@ -26,7 +27,7 @@ from sqlalchemy import (
     func,
     select,
 )
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import DBAPIError, IntegrityError
 
 from tokenbus.backends.sql import Database
 from tokenbus.backends.stores import Stores
@@ -43,6 +44,8 @@ TABLE = Table(
     Column("event", LargeBinary(2**24 - 1), nullable=False),
     Index("tokenbus_outbox_ledger", "ledger", "id"),
 )
+_ID_ROW = -1
+"""The one row that is no event. Its nonce is the table's id."""
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 1000, 4_000_000
 _BUSY_SECONDS, _IDLE_SECONDS = 0.025, 0.2
 
@@ -56,23 +59,30 @@ class OutboxTable(Source):
         self._database: Database = stores.database(connection)
         self._exists = False
 
-    def create(self) -> None:
+    def create(self) -> str:
+        """Make the table if it is missing, and give its id."""
+        query = select(TABLE.c.nonce).where(TABLE.c.id == _ID_ROW)
         with self._watched():
             self._database.create_if_missing(TABLE)
+            with self._outside_a_transaction() as connection:
+                while not (table_id := connection.scalar(query)):
+                    row = {"id": _ID_ROW, "ledger": "", "nonce": secrets.token_hex(8), "event": b""}
+                    with suppress(IntegrityError):  # another process was quicker
+                        connection.execute(TABLE.insert(), row)
         self._database.engine.dispose()
         self._exists = True
+        return str(table_id)
 
     async def run(self, on_progress: Callable[[], None]) -> None:
         try:
-            await asyncio.to_thread(self.create)
             while True:
-                await self._hand_over(on_progress)
+                await self._hand_over(f"outbox table {await asyncio.to_thread(self.create)}", on_progress)
         finally:
             self._database.engine.dispose()
 
-    async def _hand_over(self, on_progress: Callable[[], None]) -> None:
+    async def _hand_over(self, position: str, on_progress: Callable[[], None]) -> None:
         """Move events to the ledger, until another worker has moved the position."""
-        version, state = await self._ledger.source_position.aio(self.name)
+        version, state = await self._ledger.source_position.aio(position)
         await asyncio.to_thread(self._delete, msgpack.decode(state, type=Taken) if state else [])
         on_progress()
         active = time.monotonic()
@@ -80,7 +90,7 @@ class OutboxTable(Source):
             taken, events = await asyncio.to_thread(self._read)
             if taken:
                 if not await self._ledger.advance_source.aio(
-                    self.name, version, msgpack.encode(taken), events
+                    position, version, msgpack.encode(taken), events
                 ):
                     return
                 version, active = version + 1, time.monotonic()
@@ -100,7 +110,7 @@ class OutboxTable(Source):
         return sizes.order_by(TABLE.c.id).limit(_ROWS_AT_ONCE)
 
     def _read(self) -> tuple[Taken, list[FanOut]]:
-        with self._watched(), self._reading() as connection:
+        with self._watched(), self._outside_a_transaction() as connection:
             chosen, room = [], _BYTES_AT_ONCE
             for row_id, size in connection.execute(self._own()).all():
                 if room > 0:
@@ -110,8 +120,8 @@ class OutboxTable(Source):
             rows = connection.execute(query.order_by(TABLE.c.id)).all() if chosen else []
         return [(row.id, row.nonce) for row in rows], [self._decode(row.id, row.event) for row in rows]
 
-    def _reading(self) -> Connection:
-        """Connect outside a transaction, since one on SQLite would take the write lock."""
+    def _outside_a_transaction(self) -> Connection:
+        """Connect without one, since on SQLite it would take the write lock."""
         return self._database.engine.connect().execution_options(isolation_level="AUTOCOMMIT")
 
     def _decode(self, row_id: int, event: bytes) -> FanOut:

@@ -276,3 +276,17 @@ def test_one_job_publishes_very_many_events_in_flat_memory(site, size):
     assert sum(site.notes("read")) == size
     print(json.dumps({"runner grew by kB": site.notes("grown"), "supervisor's peak": peak}))
     assert site.notes("grown")[0] < 20_000 and peak[0] < 300e6
+
+
+def test_a_large_event_that_is_never_sent_leaves_no_file(embedded):
+    handlers = """
+        def job(job):
+            if job.attempt == 1:
+                job.publish("out", "x" * 600_000)
+                assert job.replayed
+    """
+    project = embedded.open(JOB + "retries = 1\nretry_delay = 0", NOTE_EVENTS + handlers)
+    project.publish("job")
+    assert drain(project).ok and embedded.stored() == []
+    project.replay("job", "job", routes=False)
+    assert drain(project).ok and (embedded.stored(), embedded.notes()) == ([], [])

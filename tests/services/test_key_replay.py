@@ -42,3 +42,27 @@ def test_other_keys_go_on_while_a_keys_replay_waits_or_is_held(site, concurrency
     project.retry(replay.run)
     until(lambda: "a4" in site.notes())
     assert site.notes()[3:] == ["a1r", "b2", "a1r", "a2r", "a3", "a4"]
+
+
+def test_a_runner_that_goes_on_to_the_next_slice_leaves_the_replayed_key_out(embedded):
+    embedded.stores["kafka.partitions"] = 1
+    handlers = """
+        def job(job):
+            note(job.read().decode() + "r" * job.replayed)
+            if job.replayed or job.read() == b"b1":
+                wait_for("go")
+    """
+    project = embedded.open(SETTINGS + "concurrency = 8", handlers)
+    embedded.start("work", "--processes", 1)
+    project.publish("in", "a1", key="a")
+    until(lambda: embedded.notes() and not project.status().groups[0].lag)
+    project.replay("in", "job", key="a")
+    until(lambda: "a1r" in embedded.notes())
+    project.publish("in", "b1", key="b")
+    until(lambda: "b1" in embedded.notes())
+    project.publish("in", "a2", key="a")
+    project.publish("in", "c1", key="c")
+    until(lambda: "c1" in embedded.notes())
+    assert "a2" not in embedded.notes()
+    embedded.touch("go")
+    until(lambda: "a2" in embedded.notes())

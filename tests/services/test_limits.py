@@ -5,8 +5,10 @@ import time
 from bisect import bisect_left
 
 import psutil
+import psycopg
 import pytest
 
+from tests.servers.proxy import Proxy
 from tests.site import kafka_when_slow, until
 from tokenbus import Event
 
@@ -44,6 +46,11 @@ def workers(site, count, processes=1):
     return started
 
 
+def most_in_a_second(site):
+    starts = sorted(moment for moment, _ in site.notes("start"))
+    return max(bisect_left(starts, moment + 1) - index for index, moment in enumerate(starts))
+
+
 def family(worker):
     return [psutil.Process(worker.pid), *psutil.Process(worker.pid).children(recursive=True)]
 
@@ -67,7 +74,7 @@ def test_a_rate_limit_is_never_passed_across_three_workers(site, concurrency, re
     project.publish("other", str(time.time()))
     until(lambda: site.notes("other") and len(site.notes("start")) > 100)
     starts = sorted(moment for moment, _ in site.notes("start"))
-    assert max(bisect_left(starts, moment + 1) - index for index, moment in enumerate(starts)) <= 20
+    assert most_in_a_second(site) <= 20
     assert len(starts) < 1000  # the other profile's job did not wait for the backlog
     print(
         json.dumps({"a second": (len(starts) - 1) / (starts[-1] - starts[0]), "other": site.notes("other")})
@@ -106,6 +113,29 @@ def test_max_running_is_reached_and_never_passed_also_through_a_kill(site, concu
         running += step
         peaks[moment > killed] = max(peaks[moment > killed], running)
     assert peaks == {False: 7, True: 7}
+
+
+def test_a_rate_limit_holds_when_a_database_has_held_attempts_up(embedded, postgres_url):
+    embedded.stores["connections.shop"] = postgres_url
+    settings = JOB + 'rate_limit = "10/s"\nconcurrency = 50\ntransaction = "shop"'
+    project = embedded.open(settings, TIMED[10].replace("SECONDS", "0"))
+    assert project.run("job", processes=1).ok  # which makes the table of receipts
+    with psycopg.connect(postgres_url) as blocker:
+        blocker.execute("LOCK TABLE tokenbus_receipts")
+        backlog(project, 30)
+        workers(embedded, 1)
+        time.sleep(2)  # the stall
+    until(lambda: len(embedded.notes("start")) == 31)
+    assert most_in_a_second(embedded) <= 10
+
+
+def test_a_ledger_that_is_far_away_does_not_stall_a_rate_limit(embedded, postgres_url):
+    with Proxy(postgres_url, delay=0.01) as proxy:
+        embedded.stores["ledger"] = proxy.url
+        with embedded.open(JOB + 'rate_limit = "5/s"', TIMED[1].replace("SECONDS", "0")) as project:
+            project.publish("job", "1\n2\n3\n4\n5\n6\n7", lines=True)
+        assert embedded.start("work", "--drain", "--processes", 1).wait(60) == 0
+    assert len(embedded.notes("start")) == 7 and most_in_a_second(embedded) <= 5
 
 
 def test_a_slow_rate_takes_no_process_and_a_new_rate_counts_at_once(embedded):

@@ -72,7 +72,7 @@ def test_the_event_of_a_service_that_dies_after_its_commit_arrives(embedded, sho
     assert service.returncode == -signal.SIGKILL
     assert project.work(drain=True, processes=1).ok
     assert (embedded.notes(), shop.names()) == (["plain", "async"], ["order"])
-    assert shop.run("SELECT count(*) FROM tokenbus_outbox") == [0]
+    assert shop.run("SELECT count(*) FROM tokenbus_outbox WHERE id >= 0") == [0]
 
 
 @on_servers
@@ -166,3 +166,16 @@ def test_wrong_calls_with_db_name_the_cause(embedded, shop, engine):
             project.publish("orders", "x" * 600_000, db=db)
         with pytest.raises(UsageError, match="neither tokens nor lines"):
             project.publish("orders", "x", lines=True, db=db)
+
+
+@on_sqlite
+def test_two_names_for_one_database_double_nothing(embedded, shop, engine):
+    embedded.stores["connections.alias"] = shop.url
+    project = embedded.open(SETTINGS.replace('["shop"]', '["shop", "alias"]'), HANDLERS)
+    project.check()
+    embedded.start("work", "--processes", 1)
+    for number in range(300):
+        with engine.begin() as db:
+            project.publish("orders", str(number), key="k", db=db)
+    until(lambda: "299" in embedded.notes())
+    assert embedded.notes() == list(map(str, range(300)))

@@ -145,6 +145,27 @@ def test_a_job_fails_after_retry_for_and_a_retry_gives_it_that_time_anew(batch):
         assert len(calls) == 8
 
 
+def test_a_batch_is_halved_on_though_a_half_asks_to_retry():
+    def job(jobs):
+        if any(job.read() == b"bad" for job in jobs):
+            raise Reject("bad")
+        raise Retry(after=1)
+
+    with sandbox(job, batch=5, retry_for=2, on_failure="continue") as project:
+        project.publish("job", "slow\nbad", lines=True)
+        assert ["retry_for" in each.error for each in project.work(drain=True).failures] == [True, False]
+
+
+def test_a_cancelled_delayed_event_can_be_published_again():
+    seen = []
+    with sandbox(lambda job: seen.append(job.read())) as project:
+        project.cancel(project.publish("job", "old", id="reminder", delay=10))
+        project.publish("job", "new", id="reminder", delay=20)
+        project.advance(30)
+        project.work(drain=True)
+        assert (seen, project.status("reminder").state) == ([b"new"], "done")
+
+
 def test_reject_fails_at_once_and_raises_the_alert():
     alerts = []
 

@@ -192,7 +192,7 @@ def group_status(tx: Tx, config: Config, group: str, topics: list[str], bounds: 
 
 
 def _schedule(tx: Tx, group: str) -> ScheduleStatus | None:
-    if not (row := schedules.of(tx, [group]).get(group)):
+    if not (row := schedules.of(tx, [group]).get(group)) or not row.rule:
         return None
     in_the_way = waiting.obstacles(tx, row.last_run) if row.last_run else []
     return ScheduleStatus(
