@@ -5,29 +5,35 @@ import fcntl
 import hashlib
 import logging
 import os
-import re
 import shutil
+import tempfile
+import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar, copy_context
 from functools import partial, update_wrapper
 from pathlib import Path
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from pydantic import ValidationError
 
+from tokenbus.backends.sql import connect
 from tokenbus.consumers.mongo import default_processes
 from tokenbus.consumers.mongo.targets import records
 from tokenbus.consumers.worker.supervisor import Observer
 from tokenbus.contracts import variables
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import DataError, TokenbusError, UsageError
-from tokenbus.contracts.mongo import STALE_SECONDS, MongoImport
+from tokenbus.contracts.mongo import STALE_SECONDS, MongoImport, MongoUnavailable
 from tokenbus.contracts.profile import Profile
 from tokenbus.contracts.status import RunStatus, StepProgress
 from tokenbus.contracts.text import suggestion
 from tokenbus.portal import Portal
 from tokenbus.project import Project
+
+if TYPE_CHECKING:
+    from tokenbus.consumers.mongo.task import Task
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -35,7 +41,8 @@ log = logging.getLogger("tokenbus")
 
 NAME = "import"
 """Of the profile, and of its one run."""
-_MAY_PASS = re.compile("MongoDB (cannot be reached|broke off)")
+_CANCELLED: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
+"""In a call through `aio`: it is set once the caller no longer waits."""
 
 
 def configure(uri: str, collection: str, to: str, vars: Mapping[str, Any], **given: Any) -> Config:
@@ -62,6 +69,12 @@ def configure(uri: str, collection: str, to: str, vars: Mapping[str, Any], **giv
         except DataError as error:
             raise UsageError(str(error)) from None
     return config
+
+
+def _settings(config: Config) -> MongoImport:
+    settings = config.profiles[NAME].mongo_import
+    assert settings is not None
+    return settings
 
 
 def _home(config: Config, vars: Mapping[str, Any]) -> Path:
@@ -108,11 +121,11 @@ def _loads(status: RunStatus) -> StepProgress | None:
 
 def _abandon(project: Project) -> None:
     """Remove what the run has staged in the target."""
-    from tokenbus.consumers.mongo import steps  # which takes a while to load
+    from tokenbus.consumers.mongo import runs  # which takes a while to load
 
     target = project.stores.database("target")
     try:
-        steps.abandon(target, project.stores.ledger.id)
+        runs.abandon(target, project.stores.ledger.id)
     finally:
         target.engine.dispose()
 
@@ -165,14 +178,19 @@ def _wind_up(project: Project) -> bool:
     status = _status(project)
     if status and status.state == "running":
         return False
-    loads = _loads(status) if status else None
-    if not status or not loads:
+    if not status:
         return True
-    if not status.ok and loads.done and all(_MAY_PASS.search(failure.error) for failure in status.failures):
-        log.info("the ranges that were loaded are kept; the same call goes on with the rest")
-        return False
     if not status.ok:
-        _abandon(project)
+        loads = _loads(status)
+        if (
+            loads
+            and loads.done
+            and all(MongoUnavailable.caused(failure.error) for failure in status.failures)
+        ):
+            log.info("the ranges that were loaded are kept; the same call goes on with the rest")
+            return False
+        if loads or _settings(project.config).is_pattern:  # else nothing was staged
+            _abandon(project)
         return True
     target = project.stores.database("target")
     try:
@@ -187,9 +205,11 @@ def carry_out(config: Config, vars: Mapping[str, Any], run: Callable[[Project], 
     _drop_stale_progress(config, _home(config, vars))
     with _opened(config, vars) as (project, resumed):
         status = run(project)
-    if not resumed or status.summaries[-1]["published"]:
+    # A sync that was resumed has yet to apply what has changed since the earlier call.
+    is_behind = _settings(config).mode == "sync" and not _settings(config).full
+    if not resumed or (status.summaries[-1]["published"] and not is_behind):
         return status
-    log.info("that was the end of the earlier call; importing afresh")
+    log.info("that was the end of the earlier call; %s", "catching up" if is_behind else "importing afresh")
     with _opened(config, vars) as (project, _):
         return run(project)
 
@@ -214,16 +234,60 @@ def _opened(config: Config, vars: Mapping[str, Any]) -> Iterator[tuple[Project, 
         os.close(folder)
 
 
+@contextmanager
+def _redacted(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except TokenbusError as error:
+        raise (UsageError if error.exit_status == 2 else TokenbusError)(config.redact(str(error))) from None
+
+
+def _look(config: Config, vars: Mapping[str, Any], look: Callable[["Task"], Awaitable[T]]) -> T:
+    """Do something that only reads, and so needs no project."""
+    from tokenbus.consumers.mongo.sources import server
+    from tokenbus.consumers.mongo.task import Task
+
+    async def work() -> T:
+        what = 'the connection "target"'
+        database = connect(config.connection("target"), what)
+        with tempfile.TemporaryDirectory() as folder:
+            if database.engine.name == "sqlite" and not Path(str(database.engine.url.database)).exists():
+                database = connect(f"sqlite:///{folder}/empty.db", what)  # opening the file would create it
+            try:
+                return await look(Task(config, _settings(config), partial(variables.lookup, vars), database))
+            finally:
+                server.disconnect()
+                database.engine.dispose()
+
+    with closing(Portal()) as portal, _redacted(config):
+        return portal.call(work())
+
+
 def preview(config: Config, vars: Mapping[str, Any]) -> dict[str, Any]:
     from tokenbus.consumers.mongo.preview import preview
 
-    portal = Portal()
-    try:
-        return portal.call(preview(config, config.step(NAME), partial(variables.lookup, vars)))
-    except TokenbusError as error:
-        raise (UsageError if error.exit_status == 2 else TokenbusError)(config.redact(str(error))) from None
-    finally:
-        portal.close()
+    return _look(config, vars, preview)
+
+
+def compare(config: Config, vars: Mapping[str, Any]) -> dict[str, Any]:
+    from tokenbus.consumers.mongo.verifying import verify
+
+    return _look(config, vars, verify)
+
+
+async def keep_following(config: Config, vars: Mapping[str, Any]) -> None:
+    """Apply changes until cancelled."""
+    from tokenbus.consumers.mongo.following import Follower
+
+    with _redacted(config):
+        await Follower(config, _settings(config), partial(variables.lookup, vars)).run()
+
+
+def implied(settings: Mapping[str, Any], *, dry_run: bool, verify: bool, follow: bool) -> dict[str, Any]:
+    """The settings, with the mode that following implies. Refuses a call that asks for two things."""
+    if dry_run + verify + follow > 1:
+        raise UsageError("a dry run, verify and follow exclude each other")
+    return {"mode": "sync", **settings} if follow else dict(settings)
 
 
 class _Blocking(Generic[P, T]):
@@ -237,7 +301,27 @@ class _Blocking(Generic[P, T]):
         return self._function(*args, **kwargs)
 
     async def aio(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await asyncio.to_thread(self._function, *args, **kwargs)
+        cancelled = threading.Event()
+        context = copy_context()
+        context.run(_CANCELLED.set, cancelled)
+        call = asyncio.create_task(asyncio.to_thread(self._function, *args, **kwargs), context=context)
+        try:
+            return await asyncio.shield(call)
+        finally:
+            cancelled.set()
+            if kwargs.get("follow"):  # which ends soon now, and frees its tables
+                await asyncio.wait([call])
+
+
+async def _follow_until(cancelled: threading.Event | None, config: Config, vars: Mapping[str, Any]) -> None:
+    following = asyncio.create_task(keep_following(config, vars))
+    try:
+        while not following.done() and not (cancelled and cancelled.is_set()):
+            await asyncio.wait([following], timeout=0.25)
+    finally:
+        following.cancel()
+        with suppress(asyncio.CancelledError):
+            await following
 
 
 @_Blocking
@@ -249,6 +333,8 @@ def import_collection(
     vars: Mapping[str, Any] | None = None,
     processes: int | None = None,
     dry_run: bool = False,
+    verify: bool = False,
+    follow: bool = False,
     observer: Observer | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
@@ -256,11 +342,19 @@ def import_collection(
 
     Gives the summary, or raises a TokenbusError and leaves the table as it was. The same call resumes
     within an hour of a crash. A dry run writes nothing, and gives the query, the columns and the plan.
+    `verify` writes nothing either, and gives the differences. `follow` syncs until it is interrupted,
+    or until the task that awaits `aio` is cancelled.
     """
-    vars = vars or {}
+    vars, settings = vars or {}, implied(settings, dry_run=dry_run, verify=verify, follow=follow)
     config = configure(uri, collection, to, vars, **settings)
     if dry_run:
         return preview(config, vars)
+    if verify:
+        return compare(config, vars)
+    if follow:
+        with closing(Portal()) as portal:
+            portal.call(_follow_until(_CANCELLED.get(), config, vars))
+        return {}
     processes = default_processes(config.connection("target")) if processes is None else processes
 
     def run(project: Project) -> RunStatus:

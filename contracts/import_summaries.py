@@ -8,7 +8,9 @@ from msgspec import json
 from tokenbus.contracts import limits
 from tokenbus.contracts.variables import PREFIX, called
 
-_LISTS = ("widened", "renamed", "set_aside", "moved")
+LISTS = ("widened", "renamed", "set_aside", "moved")
+COUNTS = ("added", "changed", "removed")
+_DETAILS = ("children", "full_read")  # like COUNTS, these are not in the summaries of release 0.1.0
 _DETAIL_BYTES = limits.VARIABLES_BYTES // 4  # so that `on_complete` can still hand its variables on
 
 
@@ -18,8 +20,10 @@ def _plain(variables: Mapping[str, Any]) -> dict[str, Any]:
 
 def _entry(summary: Mapping[str, Any], detailed: bool) -> dict[str, Any]:
     entry = {name: summary[name] for name in ("table", "rows", "seconds", "published")}
+    entry |= {name: summary[name] for name in COUNTS if name in summary}
     if detailed:
-        entry |= {name: summary.get(name, []) for name in _LISTS} | {"text": summary["summary"]}
+        entry |= {name: summary[name] for name in _DETAILS if name in summary}
+        entry |= {name: summary.get(name, []) for name in LISTS} | {"text": summary["summary"]}
     return entry
 
 
@@ -41,6 +45,7 @@ def add_summary(variables: Mapping[str, Any], new_variables: Mapping[str, Any]) 
         "summary": before["summary"] + (f"\n{new['summary']}" if detailed else ""),
         "summaries": [*before.get("summaries", [_entry(before, detailed=True)]), entry],
     }
-    for name in _LISTS:
+    total |= {name: before.get(name, 0) + new[name] for name in COUNTS if name in new}
+    for name in LISTS:
         total[name] = before.get(name, []) + entry.get(name, [])
     return {called(name): value for name, value in total.items()}

@@ -1,18 +1,46 @@
 """The settings of a MongoDB import, as `[profiles.NAME.mongo_import]` holds them."""
 
-from typing import Any, Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
 from tokenbus.contracts.described import describe_fields
+from tokenbus.contracts.errors import TokenbusError
 
 ColumnType = Literal["text", "integer", "float", "decimal", "boolean", "timestamp", "uuid", "binary", "json"]
-Mode = Literal["replace", "append", "upsert"]
+Mode = Literal["replace", "append", "upsert", "sync", "replace_where"]
+FieldPath = Annotated[str, StringConstraints(min_length=1)]
 
 STALE_SECONDS = 3600
 """How long an import may stand still before the ranges that it has read count as old."""
 
-_STRICT = ConfigDict(extra="forbid", frozen=True, json_schema_extra=describe_fields, defer_build=True)
+_STRICT = ConfigDict(
+    extra="forbid",
+    frozen=True,
+    json_schema_extra=describe_fields,
+    hide_input_in_errors=True,
+    defer_build=True,
+)
+
+
+class MongoUnavailable(TokenbusError):
+    """MongoDB cannot be reached, or has broken off a read. The same call may succeed later."""
+
+    UNREACHABLE = "MongoDB cannot be reached"
+    BROKE_OFF = "MongoDB broke off"
+
+    @classmethod
+    def caused(cls, failure: str) -> bool:
+        """Tell whether a failed job's error is of this class. The ledger keeps only its text."""
+        return cls.UNREACHABLE in failure or cls.BROKE_OFF in failure
+
+
+def name_matches(pattern: str, name: str) -> bool:
+    """Tell whether a field's name fits a pattern, in which `*` stands for any text."""
+    if "*" not in pattern:
+        return pattern == name
+    return re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), name, re.DOTALL) is not None
 
 
 class DeclaredColumn(BaseModel):
@@ -36,11 +64,11 @@ class MongoImport(BaseModel):
     database: str | None = Field(default=None, min_length=1)
     """Default: the database that the connection names."""
     collection: str = Field(min_length=1)
-    """The collection or view to read. It may hold `{name}` variables."""
+    """The collection or view to read, or a pattern with `*`. It may hold `{name}` variables."""
     target: str
     """The SQL database: a name in [connections]."""
     table: str | None = Field(default=None, min_length=1)
-    """`table` or `schema.table`. It may hold `{name}` variables. Default: the collection's name."""
+    """`table` or `schema.table`. It may hold `{collection}` and other variables. Default: `{collection}`."""
     filter: str | None = None
     """A JSON object, in which Extended JSON and `{name}` variables work."""
     pipeline: str | None = None
@@ -57,12 +85,32 @@ class MongoImport(BaseModel):
     """The most ranges to load at once. Default: as many as there are processes."""
     mode: Mode = "replace"
     """What becomes of the table's rows. `upsert` matches on `_id`; an incremental import upserts."""
+    deletes: Literal["hard", "soft"] = "hard"
+    """Whether a sync deletes the row of a document that is gone, or sets its `_deleted_at`."""
+    full: bool = False
+    """Make a sync read everything, whatever its position."""
     incremental: str | None = Field(default=None, min_length=1)
     """A field that grows with each change, such as `updated_at`. Only what changed is read."""
     overlap: float = Field(default=60, ge=0, le=1e9)
     """The seconds before its mark at which an incremental import begins to read, if the mark holds a time."""
     columns: dict[str, ColumnType | DeclaredColumn] = Field(default_factory=dict)
     """Declared columns by name. With any, only their fields are read."""
+    exclude: list[FieldPath] = Field(default_factory=list)
+    """Fields that are never written. Like the other lists of fields, it takes dotted paths and `*`."""
+    hash: list[FieldPath] = Field(default_factory=list)
+    """Fields that are written as their HMAC-SHA256."""
+    hash_key: str | None = Field(default=None, repr=False)
+    """The key for `hash`, best given as `${NAME}` from the environment."""
+    flatten: list[FieldPath] = Field(default_factory=list)
+    """Subdocuments that get a column for each member."""
+    explode: list[FieldPath] = Field(default_factory=list)
+    """Arrays that move to a child table, with a row for each element."""
+    names: Literal["source", "snake"] = "source"
+    """Whether new columns are named as their fields are, or in snake case."""
+    misfits: Literal["widen", "extra"] = "widen"
+    """Whether a value of an odd type widens its column to text, or goes into `_extra`."""
+    jsonb: bool = False
+    """Make new JSON columns on PostgreSQL `jsonb`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -79,12 +127,42 @@ class MongoImport(BaseModel):
             raise ValueError(
                 "with a limit, an incremental import would pass over changes; leave one of them out"
             )
+        if self.mode != "sync" and (self.full or self.deletes == "soft"):
+            raise ValueError(f'{"full" if self.full else "deletes"} is a setting of mode = "sync"')
+        if self.mode == "replace_where" and (self.pipeline or self.limit or not self.filter):
+            raise ValueError('mode = "replace_where" needs a filter, and takes no pipeline or limit')
+        if self.is_pattern and self.table and "{collection}" not in self.table:
+            raise ValueError("a pattern fills one table for each collection, so table needs {collection}")
         return self
+
+    @model_validator(mode="after")
+    def _can_be_shaped(self) -> Self:
+        if self.hash and not self.hash_key:
+            raise ValueError('hash needs a key; set hash_key, such as "${HASH_KEY}"')
+        if self.columns and (self.flatten or self.explode):
+            raise ValueError(
+                "with declared columns only their fields are read; leave out flatten and explode"
+            )
+        for setting in ("exclude", "hash", "flatten", "explode"):
+            for path in getattr(self, setting):
+                if path.split(".")[0] == "_id":
+                    raise ValueError(f'{setting} cannot take "{path}", since _id tells the rows apart')
+        for path in (*self.exclude, *self.hash) if self.incremental else ():
+            if all(map(name_matches, path.split("."), str(self.incremental).split("."))):
+                raise ValueError(
+                    f'"{path}" cannot be excluded or hashed, since the mark of "{self.incremental}" is stored'
+                )
+        return self
+
+    @property
+    def is_pattern(self) -> bool:
+        """Whether `collection` stands for any number of collections."""
+        return "*" in self.collection
 
     @property
     def secrets(self) -> list[str]:
         """The settings that no output may show, as they are written."""
-        return []
+        return [self.hash_key] if self.hash_key else []
 
     @property
     def declared(self) -> dict[str, DeclaredColumn]:

@@ -1,21 +1,32 @@
 """`import`: a MongoDB import with no project file."""
 
 import os
+import signal
+from collections.abc import Coroutine
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any
 
 import typer
 
-from tokenbus.cli import output
+from tokenbus.cli import output, working
 from tokenbus.cli.options import Vars, pairs, starting_up
-from tokenbus.cli.working import follow
 from tokenbus.consumers import mongo
 from tokenbus.contracts.errors import UsageError
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def _option(metavar: str, help: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help)
+
+
+def _flag(name: str, help: str) -> Any:
+    return typer.Option(name, help=help)
+
+
+def _paths(help: str) -> Any:
+    return _option("PATH", f"{help}; may be repeated.")
 
 
 def _columns(texts: list[str]) -> dict[str, dict[str, str]]:
@@ -31,9 +42,34 @@ def _columns(texts: list[str]) -> dict[str, dict[str, str]]:
     return columns
 
 
+def _follow(work: Coroutine[Any, Any, None]) -> None:
+    """Follow until a signal comes. A second one does not wait for the transaction that is under way."""
+    import asyncio
+
+    async def until_signal() -> None:
+        loop, following = asyncio.get_running_loop(), asyncio.create_task(work)
+
+        def stop() -> None:
+            for number in _SIGNALS:
+                loop.remove_signal_handler(number)
+                signal.signal(number, signal.SIG_DFL)
+            following.cancel()
+
+        for number in _SIGNALS:
+            loop.add_signal_handler(number, stop)
+        with suppress(asyncio.CancelledError):
+            await following
+
+    output.Lines.timed = True
+    asyncio.run(until_signal())
+    output.log.info("stopped, and nothing is lost; go on with: the same command")
+
+
 def import_command(
     uri: Annotated[str, typer.Argument(metavar="URI", help="mongodb://… or mongodb+srv://…")],
-    collection: Annotated[str, typer.Argument(metavar="COLLECTION", help="A collection or a view.")],
+    collection: Annotated[
+        str, typer.Argument(metavar="COLLECTION", help="A collection, a view, or a pattern with *.")
+    ],
     to: Annotated[str, _option("URL", "sqlite:///FILE, postgresql://…, mysql://… or mariadb://…")],
     table: Annotated[str | None, _option("[SCHEMA.]NAME", "Default: the collection's name.")] = None,
     database: Annotated[str | None, _option("NAME", "Default: the one that the URI names.")] = None,
@@ -41,9 +77,22 @@ def import_command(
     pipeline: Annotated[str | None, _option("JSON", "Aggregation stages, in place of a filter.")] = None,
     limit: Annotated[int | None, _option("N", "The most documents to import. [all]")] = None,
     time_limit: Annotated[float | None, _option("SECONDS", "How long MongoDB may read in all.")] = None,
-    mode: Annotated[str | None, _option("MODE", "replace, append or upsert. [replace]", "--mode")] = None,
+    mode: Annotated[
+        str | None, _option("MODE", "replace, append, upsert, sync or replace_where. [replace]", "--mode")
+    ] = None,
     incremental: Annotated[str | None, _option("FIELD", "Upsert what this field shows as changed.")] = None,
     overlap: Annotated[float | None, _option("SECONDS", "Read from so long before the mark. [60]")] = None,
+    deletes: Annotated[str | None, _option("HOW", "A sync's: hard, or soft for _deleted_at. [hard]")] = None,
+    full: Annotated[bool, _flag("--full", "Make a sync read everything.")] = False,
+    follow: Annotated[bool, _flag("--follow", "Sync, and keep applying changes until stopped.")] = False,
+    exclude: Annotated[list[str] | None, _paths("A field that is never written")] = None,
+    hash: Annotated[list[str] | None, _paths("A field that is written as its HMAC-SHA256")] = None,
+    hash_key: Annotated[str | None, _option("KEY", "For --hash; '${NAME}' reads the environment.")] = None,
+    flatten: Annotated[list[str] | None, _paths("A subdocument whose members become columns")] = None,
+    explode: Annotated[list[str] | None, _paths("An array that moves to a child table")] = None,
+    names: Annotated[str | None, _option("STYLE", "Of new columns: source or snake. [source]")] = None,
+    misfits: Annotated[str | None, _option("HOW", "Values of an odd type: widen, or extra. [widen]")] = None,
+    jsonb: Annotated[bool, _flag("--jsonb", "Make new JSON columns on PostgreSQL jsonb.")] = False,
     column: Annotated[
         list[str] | None,
         _option(
@@ -58,8 +107,9 @@ def import_command(
     var: Vars = None,
     processes: Annotated[int | None, _option("N", "Runners. [one for each core, up to 8; SQLite: 1]")] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the query, the columns and the plan; write nothing.")
+        bool, _flag("--dry-run", "Print the query, the columns and the plan; write nothing.")
     ] = False,
+    verify: Annotated[bool, _flag("--verify", "Compare the table with the source; write nothing.")] = False,
 ) -> None:
     """Import a MongoDB collection into a SQL table. Within an hour of a crash, the same command resumes.
 
@@ -78,14 +128,27 @@ def import_command(
 
         with suppress(UsageError):  # which comes again, in its turn
             sql.connect(to)  # loads the driver once for all processes, and connects to nothing
-    with launch.head_start(0 if dry_run else processes, mongo.STEPS):
+    with launch.head_start(0 if dry_run or verify or follow else processes, mongo.STEPS):
         settings = {name: flags[name] for name in MongoImport.model_fields if flags.get(name) is not None}
+        settings = importing.implied(settings, dry_run=dry_run, verify=verify, follow=follow)
         config = importing.configure(uri, to=to, vars=variables, columns=columns, **settings)
         if dry_run:
             output.result(importing.preview(config, variables)["text"])
-            return
-        name, again = importing.NAME, "the same command"
-        run = partial(
-            follow, profile=name, vars=variables, id=name, processes=processes, print_id=False, resume=again
-        )
-        importing.carry_out(config, variables, run)
+        elif verify:
+            report = importing.compare(config, variables)
+            output.result(report["text"])
+            raise typer.Exit(0 if report["equal"] else 1)
+        elif follow:
+            _follow(importing.keep_following(config, variables))
+        else:
+            name, again = importing.NAME, "the same command"
+            run = partial(
+                working.follow,
+                profile=name,
+                vars=variables,
+                id=name,
+                processes=processes,
+                print_id=False,
+                resume=again,
+            )
+            importing.carry_out(config, variables, run)

@@ -1,81 +1,33 @@
-"""Decides what an import reads, and into which columns. Nothing here writes."""
+"""Decides what an import reads, and into which tables and columns. Nothing here writes."""
 
-import re
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
-from typing import Any
 
+from tokenbus.consumers.mongo.decode.paths import Path, Search, rules_of
 from tokenbus.consumers.mongo.decode.raw import pack
-from tokenbus.consumers.mongo.decode.rows import LATE, UNHOLDABLE, Encoder, Tally, labels
-from tokenbus.consumers.mongo.decode.scan import Batch, slices
-from tokenbus.consumers.mongo.decode.values import family, type_for
-from tokenbus.consumers.mongo.schema.columns import EXTRA, KEY_TYPE, Column, Declared, Layout, Schema
+from tokenbus.consumers.mongo.decode.scan import ARRAY, BATCH_BYTES, DOCUMENT, Batch, batches_in
+from tokenbus.consumers.mongo.schema.columns import Column, Layout, Schema, free_name
+from tokenbus.consumers.mongo.schema.sample import Sample
+from tokenbus.consumers.mongo.schema.shaping import Shaping, label_of, path_of
 from tokenbus.consumers.mongo.sources import marks, ranges
-from tokenbus.consumers.mongo.sources.query import Lookup, Query, fill, parse
+from tokenbus.consumers.mongo.sources.query import Query
 from tokenbus.consumers.mongo.sources.server import Source
+from tokenbus.consumers.mongo.targets import where
 from tokenbus.consumers.mongo.targets.base import Table, Target
-from tokenbus.consumers.mongo.targets.catalog import Catalog, History, digest
-from tokenbus.contracts.config import Config
+from tokenbus.consumers.mongo.targets.catalog import Catalog
+from tokenbus.consumers.mongo.targets.state import History, Run, digest
+from tokenbus.consumers.mongo.task import Task
 from tokenbus.contracts.errors import UsageError
-from tokenbus.contracts.mongo import ColumnType, MongoImport
 
-BATCH_BYTES = 2 << 20
-_MAX_LABELS = 2000  # more than any table has room for
-
-
-def declared_columns(settings: MongoImport) -> dict[str, Declared]:
-    declared = {
-        name: Declared(tuple(column.field.split(".")) if column.field else (name,), column.type)
-        for name, column in settings.declared.items()
-    }
-    if kept := {EXTRA, KEY_TYPE}.intersection(declared):
-        raise UsageError(
-            f'the column name "{kept.pop()}" is Tokenbus\'s own; choose another, and set its field'
-        )
-    if declared and settings.mode == "upsert" and all(rule.path != ("_id",) for rule in declared.values()):
-        if "_id" in declared:
-            raise UsageError('an upsert matches on the field "_id", so declare a column that reads it')
-        return {"_id": Declared(("_id",), None), **declared}
-    return declared
-
-
-def read_query(settings: MongoImport, lookup: Lookup) -> Query:
-    fields = {rule.path[0] for rule in declared_columns(settings).values()}
-    plain = fields and not any(re.search(r"^\$|[.\0]|^$", name) for name in fields)
-    projection = dict.fromkeys(sorted(fields), 1) if plain else None
-    if isinstance(parsed := parse(settings, lookup), list):
-        return Query({}, list(parsed), settings.limit, projection)
-    return Query(parsed, None, settings.limit, projection)
-
-
-def source(config: Config, settings: MongoImport, lookup: Lookup) -> Source:
-    database = fill(settings.database, lookup) if settings.database else None
-    url = config.connection(settings.connection)
-    return Source(url, database, fill(settings.collection, lookup), settings.time_limit)
-
-
-def table_name(settings: MongoImport, lookup: Lookup) -> tuple[str | None, str]:
-    """The schema and the table. Only a dot that the user wrote parts them, not one in a variable."""
-    if settings.table is None:
-        return None, fill(settings.collection, lookup)
-    *schema, name = (fill(part, lookup) for part in re.split(r"\.(?![\w.]*\})", settings.table, maxsplit=1))
-    return schema[0] if schema else None, name
-
-
-def locate(target: Target, schema: str | None, name: str) -> Table:
-    for part in (name,) if schema is None else (schema, name):
-        if not part or "\0" in part or target.shorten(part) != part:
-            raise UsageError(f'the database would refuse or shorten the name "{part}"; set another table')
-    if re.match("tokenbus_(stage_|imports$|receipts$)", name.lower()):
-        raise UsageError(f'the table name "{name}" is Tokenbus\'s own; set another table')
-    return target.locate(schema, name)
+_PATH_SETTINGS = ("exclude", "hash", "flatten", "explode")
 
 
 def history(catalog: Catalog, table: Table) -> History:
     """Without marks if the table is new or emptied, so that it is read in full."""
     exists, known = catalog.target.describe(table) is not None, catalog.history(table)
+    if known.parent and exists:
+        raise UsageError(f'"{table.name}" is a child table of "{known.parent}"; set another table')
     if known.marks and not (exists and catalog.target.has_rows(table)):
         known.marks = {}
     return known
@@ -83,10 +35,12 @@ def history(catalog: Catalog, table: Table) -> History:
 
 @dataclass
 class Survey:
-    """What MongoDB has told about an import."""
+    """What MongoDB has told about the import of one collection."""
 
+    source: Source
     query: Query
-    id: str  # of the query, apart from its mark
+    id: str  # of the query and its shaping, apart from its mark
+    samples: dict[Path, Sample]  # the table's own under the empty path, and one for each child table
     missing: bool = False
     nearest: str = ""  # the end of the warning about a missing collection
     unique: bool = True
@@ -96,24 +50,32 @@ class Survey:
     whole: str | None = None  # why it is not cut
     tokens: list[ranges.Token] = field(default_factory=list)
     estimate: int | None = None
-    labels: dict[str, None] = field(default_factory=dict)
-    tally: Tally = field(default_factory=Tally)
-    most_fields: int = 0  # in one document
+    matched: set[tuple[str, str]] = field(default_factory=set)  # the settings' paths that the sample has
     batch_size: int = 1000
 
+    @property
+    def is_telling(self) -> bool:
+        """Whether the sample shows the collection's fields. A few changed documents may well lack some."""
+        return bool(self.samples[()].labels) and not self.partial
 
-async def survey(
-    settings: MongoImport, source: Source, query: Query, target: type[Target], history: History
-) -> Survey:
+
+def samples_for(task: Task, target: type[Target], arrays: Iterable[Path]) -> dict[Path, Sample]:
+    return {(): Sample(target, task.declared)} | {array: Sample(target, {}) for array in arrays}
+
+
+async def survey(task: Task, source: Source, target: type[Target], history: History) -> Survey:
+    settings, query, shaping = task.settings, task.query, task.shaping
     now = await source.connect()
-    declared = declared_columns(settings)
-    found = Survey(
-        query, digest(source.server, source.name, pack(vars(query)), settings.incremental, declared)
-    )
+    shaped = [shaping] if shaping != Shaping() else []  # marks from before there was shaping stay valid
+    id_ = digest(source.server, source.name, pack(vars(query)), settings.incremental, task.declared, *shaped)
+    known = filter(shaping.explodes, map(path_of, history.children))
+    found = Survey(source, query, id_, samples_for(task, target, [*shaping.named_arrays, *known]))
     if (kind := await source.kind()) is None:
         found.missing, found.nearest = True, await source.nearest_name()
         return found
     found.unique = kind == "collection" and all("$match" in stage for stage in query.pipeline or ())
+    if settings.mode == "replace_where" and await source.is_collated():
+        where.refuse_collated(query.filter)
     if settings.incremental:
         old = history.marks.get(found.id)
         found.mark = await marks.next_mark(source, query, settings.incremental, old, now)
@@ -123,9 +85,9 @@ async def survey(
     if kind == "collection" and await source.may_repeat_ids():
         # An import that reads the whole collection meets both documents by itself.
         reads_a_part = bool(query.filter or query.pipeline or query.limit)
-        found.checks_ids = reads_a_part and settings.mode == "upsert"
+        found.checks_ids = reads_a_part and settings.mode in ("upsert", "replace_where")
         found.unique &= found.checks_ids
-    await _sample(found, source, min(settings.sample, query.limit or settings.sample), target, declared)
+    await _sample(task, found, target)
     if whole := ranges.why_whole(query, kind):
         found.whole, found.tokens = whole, [[None, None]]
     else:
@@ -133,62 +95,94 @@ async def survey(
     return found
 
 
-async def _sample(
-    found: Survey, source: Source, size: int, target: type[Target], declared: dict[str, Declared]
-) -> None:
-    documents = octets = 0
-    async with aclosing(source.batches(replace(found.query, limit=size), 5000)) as batches:
+async def _sample(task: Task, found: Survey, target: type[Target]) -> None:
+    size = min(task.settings.sample, found.query.limit or task.settings.sample)
+    shaper, documents, octets = task.shaper(filter(None, found.samples)), 0, 0
+    async with aclosing(found.source.batches(replace(found.query, limit=size), 5000)) as batches:
         async for raw in batches:
-            for batch in map(Batch, slices(raw, BATCH_BYTES)):
-                names = list(declared) or labels(batch)[:_MAX_LABELS]
-                names = [name for name in names if name in found.labels or len(found.labels) < _MAX_LABELS]
-                found.labels.update(dict.fromkeys(names))
-                encoder = Encoder(target, Layout(tuple(Column(name, name) for name in names), declared))
-                encoder.survey(batch)
-                found.tally.merge(encoder.tally)
-                found.most_fields = max(found.most_fields, batch.most_fields())
+            for batch in batches_in(raw):
+                found.matched |= {each for each in _paths(task) - found.matched if _has(batch, *each)}
+                for path, shaped in shaper.tables(batch, discover=not found.partial).items():
+                    found.samples.setdefault(path, Sample(target, {})).add(shaped)
                 documents += len(batch)
             octets += len(raw)
     if documents:
         found.batch_size = min(max(BATCH_BYTES * documents // octets, 2), 20_000)
 
 
-def warnings(settings: MongoImport, source: Source, found: Survey) -> list[str]:
+def _paths(task: Task) -> set[tuple[str, str]]:
+    return {(setting, path) for setting in _PATH_SETTINGS for path in getattr(task.shaping, setting)}
+
+
+def _has(batch: Batch, setting: str, path: str) -> bool:
+    code = {"flatten": DOCUMENT, "explode": ARRAY}.get(setting)
+    return any(code is None or code in each.cells.codes for each in Search(batch, rules_of([path])).found)
+
+
+def check_paths(task: Task, surveys: Collection[Survey]) -> list[str]:
+    """Warn of each path that matches nothing in any sample. For `hash` that is an error."""
+    if not any(found.is_telling for found in surveys):
+        return []
     texts = []
+    for setting, path in sorted(_paths(task).difference(*(found.matched for found in surveys))):
+        what = {"flatten": "a subdocument", "explode": "an array"}.get(setting, "a field")
+        text = f'{setting} names "{path}", but no sampled document has such {what}'
+        if setting == "hash":
+            raise UsageError(f"{text}; correct the name, or raise sample")
+        texts.append(f"{text}; is that its name?")
+    return texts
+
+
+def warnings(task: Task, found: Survey) -> list[str]:
+    settings, texts = task.settings, []
     if found.query.pipeline is not None and settings.filter:
         texts.append("the filter is not used, since there is a pipeline; make it the first $match stage")
     if found.missing:
-        texts.append(f'the collection "{source.name}" does not exist, so it gives no rows{found.nearest}')
-    elif settings.incremental and found.labels and not found.mark:
+        name = found.source.name
+        texts.append(f'the collection "{name}" does not exist, so it gives no rows{found.nearest}')
+    elif settings.incremental and found.samples[()].labels and not found.mark:
         texts.append(
             f'"{settings.incremental}" gives no mark, so every import reads all; is that the field\'s name?'
         )
     return texts
 
 
-def lay_out(settings: MongoImport, found: Survey, schema: Schema, target: Target) -> Layout:
-    declared = declared_columns(settings)
-    if found.most_fields > target.max_filled_columns:
-        schema.expect_filled_rows()
-    kinds = found.tally.kinds
+def name_children(catalog: Catalog, run: Run, history: History, arrays: Iterable[Path]) -> None:
+    """Give the run a table for each array: the one that it had, or else a new one."""
+    target = catalog.target
 
-    def expected(labels: Iterable[str]) -> dict[str, ColumnType]:
-        return {label: type_for(kinds.get(label, frozenset())) for label in labels}
+    def is_taken(name: str) -> bool:
+        taken = (*history.children.values(), *run.children.values())
+        return target.canonical(run.table.beside(name)) in {
+            target.canonical(run.table.beside(n)) for n in taken
+        }
 
-    if declared:
-        schema.add(expected(declared), needed=True)
-    else:
-        if "_id" in found.labels or settings.mode == "upsert":
-            schema.add(expected(["_id"]), needed=True)
-        schema.add(expected(found.labels))
-        if not schema.columns:
-            schema.add(expected(["_id"]), needed=True)
-    schema.hold(kinds, declared)
-    layout = schema.layout(declared)
-    if layout.key is None:
-        return layout
-    families: Counter[Any] = Counter()
-    for kind, (count, _) in found.tally.counts.get(layout.key.label, {}).items():
-        if kind not in (LATE, UNHOLDABLE):
-            families[family(kind)] += count
-    return replace(layout, key_family=max(sorted(families), key=families.__getitem__, default=None))
+    for array in arrays:
+        if (label := label_of(array)) in history.children:
+            run.children[label] = history.children[label]
+        elif label not in run.children:
+            wanted = f"{run.table.name}__{run.shaping.name(array)}"
+            name = free_name(target, wanted, f"{run.table.name} {label}", is_taken)
+            table = target.locate(run.table.schema, name)
+            if target.describe(table) and catalog.exists() and catalog.history(table).written:
+                raise UsageError(
+                    f'explode needs the table "{name}", which another import has filled; rename it'
+                )
+            run.children[label] = table.name
+
+
+def lay_out(
+    catalog: Catalog, task: Task, run: Run, samples: dict[Path, Sample], has_records: bool = True
+) -> list[tuple[Run, Layout]]:
+    """The run as it concerns each sampled table, its own first, with the columns for that."""
+    tables: list[tuple[Run, Layout]] = []
+    for array, sample in samples.items():
+        each = run.child(label_of(array)) if array else run
+        known: list[Column] = catalog.history(each.table).columns if has_records else []
+        schema = Schema(catalog.target, each.table, known, each.shaping)
+        parent = tables[0][1] if array else None
+        layout = sample.lay_out(schema, each.is_keyed, parent, run.earlier.get(each.table.name, ()))
+        if run.mode == "replace_where" and not array:
+            where.Where(catalog.target, schema, task.declared).sql(task.query.filter)  # to refuse it early
+        tables.append((each, layout))
+    return tables

@@ -1,102 +1,112 @@
 """A dry run: the query, the columns and the plan of an import. It writes nothing."""
 
-import tempfile
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bson import json_util
 
-from tokenbus.backends.sql import connect
 from tokenbus.consumers.mongo import planning
-from tokenbus.consumers.mongo.schema.columns import Schema
-from tokenbus.consumers.mongo.sources import server
-from tokenbus.consumers.mongo.sources.query import Lookup
-from tokenbus.consumers.mongo.steps import connected
-from tokenbus.consumers.mongo.summary import quoted
-from tokenbus.consumers.mongo.targets.catalog import History
+from tokenbus.consumers.mongo.planning import Survey
+from tokenbus.consumers.mongo.schema.columns import Layout
+from tokenbus.consumers.mongo.schema.shaping import is_index
+from tokenbus.consumers.mongo.synced_table import NoStream, streamed_uuid
+from tokenbus.consumers.mongo.targets.base import Target
+from tokenbus.consumers.mongo.targets.catalog import connected
 from tokenbus.consumers.mongo.targets.row_security import NEEDS, require_all_rows
 from tokenbus.consumers.mongo.targets.row_warnings import no_values
-from tokenbus.contracts.config import Config
-from tokenbus.contracts.profile import Profile
+from tokenbus.consumers.mongo.targets.state import History, Run
+from tokenbus.consumers.mongo.targets.summaries import counted, quoted
+from tokenbus.consumers.mongo.task import Task
 
 
-async def preview(config: Config, profile: Profile, variable: Lookup) -> dict[str, Any]:
-    settings = profile.mongo_import
-    assert settings is not None
-    what = f'the connection "{settings.target}"'
-    database = connect(config.connection(settings.target), what)
-    with tempfile.TemporaryDirectory() as folder:
-        if database.engine.name == "sqlite" and not Path(str(database.engine.url.database)).exists():
-            database = connect(f"sqlite:///{folder}/empty.db", what)  # opening the file would create it
-        try:
-            query, collection = (
-                planning.read_query(settings, variable),
-                planning.source(config, settings, variable),
-            )
-            with connected(database) as catalog:
-                target = catalog.target
-                table = planning.locate(target, *planning.table_name(settings, variable))
-                history = planning.history(catalog, table) if catalog.exists() else History()
-                schema = Schema(target, table, history.columns)
-                require_all_rows(target, table, NEEDS[settings.mode])
-                target.db.rollback()  # no lock is held while MongoDB reads
-                found = await planning.survey(settings, collection, query, type(target), history)
-                layout = planning.lay_out(settings, found, schema, target)
-        finally:
-            server.disconnect()
-            database.engine.dispose()
-    warnings = planning.warnings(settings, collection, found)
-    if found.labels and not found.partial:
+async def preview(task: Task) -> dict[str, Any]:
+    previews = [await _preview(task, collection) for collection in await task.collections()]
+    tables = [facts for facts, _ in previews]
+    warnings = [warning for facts in tables for warning in facts["warnings"]]
+    warnings += planning.check_paths(task, [found for _, found in previews])
+    if not previews:
+        warnings.append(f'no collection matches "{task.collection}"')
+    lines = [line for facts, found in previews for line in _lines(facts, found.whole)]
+    text = "\n".join([*lines, *(f"warning: {warning}" for warning in warnings)])
+    return ({"tables": tables} if task.regex else tables[0]) | {"warnings": warnings, "text": text}
+
+
+async def _preview(task: Task, collection: str) -> tuple[dict[str, Any], Survey]:
+    mode, source = task.settings.mode, task.source(collection)
+    with connected(task.database) as catalog:
+        target, has_records = catalog.target, catalog.exists()
+        table = task.table(target, collection)
+        history = planning.history(catalog, table) if has_records else History()
+        exists = target.describe(table) is not None
+        require_all_rows(target, table, NEEDS[mode])
+        target.db.rollback()  # no lock is held while MongoDB reads
+        found = await planning.survey(task, source, type(target), history)
+        run = Run("", table, "", "", 0, mode, {}, shaping=task.shaping)
+        planning.name_children(catalog, run, history, filter(None, found.samples))
+        (_, layout), *children = planning.lay_out(catalog, task, run, found.samples, has_records)
+    warnings, query = planning.warnings(task, found), found.query
+    if found.is_telling and layout.declared:
         warnings += [
             no_values(".".join(layout.path(column)), column.name, "the sampled documents")
             for column in layout.columns
-            if layout.declared and not found.tally.counts.get(column.label)
+            if not found.samples[()].tally.counts.get(column.label)
         ]
-    query = found.query
-    facts: dict[str, Any] = {
-        "source": collection.name,
+    if mode == "sync":
+        try:
+            await streamed_uuid(task, source)
+        except NoStream as reason:
+            warnings.append(f"each sync of {quoted(table.name)} would read everything, since {reason}")
+    facts = {
+        "source": source.name,
         "query": json_util.dumps(query.filter if query.pipeline is None else query.pipeline),
         "limit": query.limit,
         "table": table.name,
-        "exists": schema.exists,
-        "mode": settings.mode,
-        "columns": [
-            {
-                "name": column.name,
-                "type": column.type,
-                "sql": column.limits.sql if column.limits else target.types[column.type],
-                "field": ".".join(layout.path(column)),
-            }
-            for column in layout.columns
+        "exists": exists,
+        "mode": mode,
+        "columns": _columns(target, layout),
+        "children": [
+            {"table": child.table.name, "columns": _columns(target, each)} for child, each in children
         ],
         "ranges": len(found.tokens),
         "documents": found.estimate,
         "warnings": warnings,
     }
-    return facts | {"text": _text(facts, found.whole)}
+    return facts, found
 
 
-def _text(facts: Mapping[str, Any], whole: str | None) -> str:
+def _columns(target: Target, layout: Layout) -> list[dict[str, str]]:
+    return [
+        {
+            "name": column.name,
+            "type": column.type,
+            "sql": column.limits.sql if column.limits else target.sql_type(column),
+            "field": column.name if is_index(column.label) else ".".join(layout.path(column)),
+        }
+        for column in layout.columns
+    ]
+
+
+def _column_lines(columns: list[dict[str, str]]) -> Iterator[str]:
+    width = max(len(quoted(column["name"])) for column in columns)
+    for column in columns:
+        type_ = f" ({column['type']})" if column["type"] != column["sql"].lower() else ""
+        field = f", from {quoted(column['field'])}" if column["field"] != column["name"] else ""
+        yield f"  {quoted(column['name']):{width}}  {column['sql']}{type_}{field}"
+
+
+def _lines(facts: Mapping[str, Any], whole: str | None) -> Iterator[str]:
     kind = "pipeline" if facts["query"].startswith("[") else "filter"
-    limit = f", at most {facts['limit']:,} documents" * bool(facts["limit"])
+    limit = f", at most {facts['limit']:,} documents" if facts["limit"] else ""
+    yield f"query: {facts['source']} with the {kind} {facts['query']}{limit}"
     state = "exists" if facts["exists"] else "would be created"
-    width = max(len(quoted(column["name"])) for column in facts["columns"])
-    plan = f"{facts['ranges']:,} range{'s' * (facts['ranges'] != 1)} of _id"
+    yield f"table: {quoted(facts['table'])}, which {state} ({facts['mode']})"
+    yield "columns, as far as the sample shows:"
+    yield from _column_lines(facts["columns"])
+    for child in facts["children"]:
+        yield f"child table: {quoted(child['table'])}"
+        yield from _column_lines(child["columns"])
+    plan = f"{counted(facts['ranges'], 'range')} of _id"
     if facts["documents"] is not None:
         plan += f", over about {facts['documents']:,} documents"
-    return "\n".join(
-        [
-            f"query: {facts['source']} with the {kind} {facts['query']}{limit}",
-            f"table: {quoted(facts['table'])}, which {state} ({facts['mode']})",
-            "columns, as far as the sample shows:",
-            *(
-                f"  {quoted(column['name']):{width}}  {column['sql']}"
-                + f" ({column['type']})" * (column["type"] != column["sql"].lower())
-                + f", from {quoted(column['field'])}" * (column["field"] != column["name"])
-                for column in facts["columns"]
-            ),
-            f"plan: one job, since {whole}" if whole else f"plan: {plan}",
-            *(f"warning: {warning}" for warning in facts["warnings"]),
-        ]
-    )
+    heading = "plan of a full read" if facts["mode"] == "sync" else "plan"
+    yield f"{heading}: one job, since {whole}" if whole else f"{heading}: {plan}"

@@ -5,7 +5,7 @@ import asyncio
 from tokenbus.consumers.mongo.sources import query
 from tokenbus.consumers.mongo.sources.server import Source, disconnect
 from tokenbus.contracts.config import Config
-from tokenbus.contracts.errors import TokenbusError
+from tokenbus.contracts.mongo import MongoUnavailable
 from tokenbus.contracts.profile import Profile
 
 
@@ -18,6 +18,8 @@ async def check(config: Config, profile: Profile) -> None:
         async with asyncio.timeout(9.5):
             await Source(config.connection(settings.connection), settings.database, "any").connect()
     except TimeoutError:
-        raise TokenbusError("MongoDB cannot be reached: it gave no answer within 10 seconds") from None
+        raise MongoUnavailable(
+            f"{MongoUnavailable.UNREACHABLE}: it gave no answer within 10 seconds"
+        ) from None
     finally:
         disconnect()

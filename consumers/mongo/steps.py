@@ -1,32 +1,23 @@
 """The import's three handlers: `plan` cuts it into ranges, `load` stages one, and `finish` publishes all."""
 
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import aclosing, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
-from sqlalchemy.exc import DBAPIError
 
-from tokenbus.backends.sql import Database
 from tokenbus.consumers import tuning
-from tokenbus.consumers.mongo import planning
-from tokenbus.consumers.mongo.decode.raw import pack, unpack
-from tokenbus.consumers.mongo.decode.rows import Encoder
-from tokenbus.consumers.mongo.decode.scan import Batch, slices
-from tokenbus.consumers.mongo.schema.columns import Schema
-from tokenbus.consumers.mongo.sources import ranges, shards
-from tokenbus.consumers.mongo.sources.query import Query, could_become, variables
-from tokenbus.consumers.mongo.sources.server import Source
-from tokenbus.consumers.mongo.summary import unpublished
-from tokenbus.consumers.mongo.targets import target_for
-from tokenbus.consumers.mongo.targets.base import Rows, Table
-from tokenbus.consumers.mongo.targets.catalog import Catalog, Loaded, Part, Run, digest
-from tokenbus.consumers.mongo.targets.publish import NEWER, Publisher
-from tokenbus.consumers.mongo.targets.row_security import NEEDS, require_all_rows
+from tokenbus.consumers.mongo import runs, standalone
+from tokenbus.consumers.mongo.decode.rows import Tally
+from tokenbus.consumers.mongo.loading import RangeLoader
+from tokenbus.consumers.mongo.preparing import Preparation, collections_of, sweep
+from tokenbus.consumers.mongo.runs import Caller
+from tokenbus.consumers.mongo.sources.query import could_become, variables
+from tokenbus.consumers.mongo.targets import summaries, target_for
+from tokenbus.consumers.mongo.targets.base import Table
+from tokenbus.consumers.mongo.targets.catalog import Catalog, locked, refusals
+from tokenbus.consumers.mongo.targets.state import Loaded, Plan, Run, digest
+from tokenbus.consumers.mongo.targets.summaries import Summary
+from tokenbus.consumers.mongo.task import Scope, Task
 from tokenbus.contracts.errors import DataError, UsageError
 from tokenbus.contracts.import_summaries import add_summary
 from tokenbus.contracts.mongo import MongoImport
@@ -35,40 +26,17 @@ from tokenbus.contracts.variables import PREFIX, called, handed_on, lookup
 if TYPE_CHECKING:
     from tokenbus.consumers.job import Job
 
-_PLAN = "import_plan"
+_PLAN = "import_plan"  # the `Plan` for one collection; those for a pattern are in the catalog
+_ENDING = "import_ending"
 _PER = "import_per"  # the variables that set apart the several ends of an earlier import in this chain
 
 
-@dataclass(frozen=True)
-class Plan:
-    """What `plan` hands on. A begun import keeps it, whatever becomes of the project file."""
+class _Ending(msgspec.Struct):
+    """What `finish` gets if there is no single plan."""
 
-    run: Run
-    part: Part
-    database: str
-    collection: str
-    query: str
-    batch_size: int
-    per: list[str]  # under a fan-out, the variables in the table's name
-    ids_within: str | None = None  # the query without its mark, if no two of its documents may share an `_id`
-
-
-@contextmanager
-def _refusals(database: Database) -> Iterator[None]:
-    """Tell the database's refusals in its own words, without the statement or a traceback."""
-    driver_error: type[Exception] = database.engine.dialect.loaded_dbapi.Error
-    try:
-        yield
-    except (DBAPIError, driver_error) as error:
-        cause = error.orig if isinstance(error, DBAPIError) else error
-        text = " ".join(str(cause).split())[:500]
-        raise database.outage(error) or DataError(f"the target database refused the import: {text}") from None
-
-
-@contextmanager
-def connected(database: Database) -> Iterator[Catalog]:
-    with _refusals(database), database.engine.connect() as db:
-        yield Catalog(target_for(db.dialect.name)(db))
+    finalizer: str
+    per: list[str]
+    failed: list[str]  # the collections of a sync that could not be planned
 
 
 def _settings(job: "Job") -> MongoImport:
@@ -76,8 +44,8 @@ def _settings(job: "Job") -> MongoImport:
     return job.step.profile.mongo_import
 
 
-def _received(job: "Job") -> Plan:
-    return msgspec.json.decode(job.vars[called(_PLAN)], type=Plan)
+def _task(job: "Job") -> Task:
+    return Task(job.step.config, _settings(job), partial(lookup, job.vars), job.step.database)
 
 
 def _fingerprints(job: "Job") -> dict[str, str]:
@@ -89,138 +57,91 @@ def _table_variables(job: "Job") -> list[str]:
     """An import with a table for each token runs its routes for each, and those are not one fan-out."""
     settings = _settings(job)
     mine = [name.removeprefix(PREFIX) for name in variables(settings.table or settings.collection)]
-    if settings.mode == "replace" and (lacking := set(job.vars.get(called(_PER), ())).difference(mine)):
+    if settings.table and "collection" in mine:
+        mine += [name.removeprefix(PREFIX) for name in variables(settings.collection)]
+    if settings.mode in ("replace", "sync") and (
+        lacking := set(job.vars.get(called(_PER), ())).difference(mine)
+    ):
         raise UsageError(
             f'this import follows one that ends once for each "{min(lacking)}", so each would replace the '
             "rows of the last; call both imports from the fan-out, or this one from its on_complete"
         )
-    return mine if job.step.nested else []
+    return (
+        [name for name in mine if name != "collection" or not settings.is_pattern] if job.step.nested else []
+    )
+
+
+def _finalizer(job: "Job", task: Task) -> str:
+    """The key that the imports which are to end together have in common."""
+    if task.settings.mode == "sync":
+        return digest(job.id)
+    if task.regex:
+        return digest(task.table_name("*"))
+    with locked(task.database) as catalog:
+        return ".".join(catalog.target.canonical(task.table(catalog.target, task.collection)))
 
 
 async def plan(job: "Job") -> None:
     tuning.keep_heap()
-    step, settings, variable = job.step, _settings(job), partial(lookup, job.vars)
-    query, per = planning.read_query(settings, variable), _table_variables(job)
-    source, names = planning.source(step.config, settings, variable), planning.table_name(settings, variable)
-    with connected(step.database) as catalog:
-        target = catalog.target
-        with target.locked("catalog"):
-            table = planning.locate(target, *names)
-            catalog.create()
-            catalog.sweep(step.ledger_id, step.is_open)
-            history = planning.history(catalog, table)
-            require_all_rows(target, table, NEEDS[settings.mode])
-    found = await planning.survey(settings, source, query, type(target), history)
+    step, task, per = job.step, _task(job), _table_variables(job)
+    scope = Scope(step.root, step.ledger_id, step.began, step.is_open)
+    caller = Caller(scope, job.id, _finalizer(job, task), _fingerprints(job), per)
+    sweep(task, scope)
+    if not (collections := await collections_of(task)):
+        step.warn(f'no collection of "{task.source().database.name}" matches "{task.collection}"')
+    isolates = task.settings.mode == "sync" and task.settings.is_pattern
+    preparation = Preparation(task, caller, step.warn, isolates)
+    prepared = await preparation.prepare(collections, task.settings.full)
 
-    with connected(step.database) as catalog, catalog.target.locked(digest(table)):
-        target = catalog.target
-        layout = planning.lay_out(
-            settings, found, Schema(target, table, catalog.history(table).columns), target
-        )
-        id_ = digest(step.ledger_id, step.root, target.canonical(table))
-        mine = _fingerprints(job)
-        run = catalog.run(id_) or Run(id_, table, step.root, step.ledger_id, step.began, settings.mode, mine)
-        run.shared = dict(run.shared.items() & mine.items())
-        if run.mode != settings.mode:
-            raise UsageError(
-                f'imports that fill "{table.name}" together need one mode, '
-                f'not "{run.mode}" and "{settings.mode}"'
-            )
-        part = Part(
-            id=digest(job.id),
-            layout=layout,
-            planned=time.time(),
-            ranges=len(found.tokens),
-            source=digest(source.server, source.name),
-            missing=found.missing,
-            unique=found.unique,
-            query=found.id,
-            mark=found.mark,
-            partial=found.partial,
-            time_limit=settings.time_limit,
-            selection=digest(source.name, pack({"filter": query.filter, "pipeline": query.pipeline})),
-        )
-        catalog.save_run(run)  # before the tables, so that a sweep finds them after any crash
-        catalog.save_part(run, part, source.spent)
-        target.ensure_schema(table.schema)
-        target.create(run.stage(part.stage), layout.columns)
-        if run.mode == "upsert":
-            target.create_digests(run.stage(NEWER))
-
-    for warning in planning.warnings(settings, source, found):
-        step.warn(warning)
-    place = source.database.name, source.collection.name
-    ids_within = pack(vars(query)) if found.checks_ids else None
-    handed = Plan(run, part, *place, pack(vars(found.query)), found.batch_size, per, ids_within)
-    job.vars.update({"ranges": found.tokens, "closing_key": ".".join(target.canonical(table))})
-    job.vars[_PLAN] = msgspec.json.encode(handed).decode()
+    for name in (_PLAN, _ENDING):  # those of an earlier import in this chain
+        job.vars.pop(called(name), None)
+    job.vars["closing_key"] = caller.finalizer
+    if prepared and not task.regex:
+        job.vars.update({"ranges": prepared[0].tokens, _PLAN: msgspec.json.encode(prepared[0].plan).decode()})
+        return
+    job.vars[_ENDING] = msgspec.json.encode(
+        _Ending(caller.finalizer, per, list(preparation.failures))
+    ).decode()
+    job.vars["ranges"] = [
+        {
+            "collection": each.plan.collection,
+            "run": each.plan.run.id,
+            "part": each.plan.part.id,
+            "range": token,
+        }
+        for each in prepared
+        for token in each.tokens
+    ]
 
 
-@contextmanager
-def _one_behind() -> Iterator[Callable[[Callable[[], None], int], None]]:
-    """Lets the database work on one batch while the next is encoded. Huge ones take turns, for memory."""
-    with ThreadPoolExecutor(1) as thread:
-        under_way: list[Future[None]] = []
-
-        def hand_over(write: Callable[[], None], size: int) -> None:
-            if under_way:
-                under_way.pop().result()
-            if size > 2 * planning.BATCH_BYTES:
-                write()
-            else:
-                under_way.append(thread.submit(write))
-
-        yield hand_over
-        if under_way:
-            under_way.pop().result()
+def _single_plan(job: "Job") -> Plan | None:
+    text = job.vars.get(called(_PLAN))
+    return msgspec.json.decode(text, type=Plan) if text else None
 
 
 async def load(job: "Job") -> None:
     tuning.keep_heap()
-    step, handed = job.step, _received(job)
-    run, part = handed.run, handed.part
-    source = Source(
-        step.config.connection(_settings(job).connection), handed.database, handed.collection, part.time_limit
-    )
-    with _refusals(step.database):
+    step, token = job.step, job.token
+
+    async def load_range(plan: Plan, range_: Any) -> None:
+        with refusals(step.database):
+            await RangeLoader(step.config, _settings(job), catalog, plan, job.id).load(range_, step.count)
+
+    with refusals(step.database):
         catalog = Catalog(target_for(job.db.dialect.name)(job.db))
-        if part.time_limit:
-            await source.connect()
-            source.spent = catalog.seconds(run, part.id)
-        before, stage = source.spent, run.stage(part.stage)
-        encoder = Encoder(type(catalog.target), part.layout)
-        staged = aside = 0
-        began, shared_id = time.time(), None
-        ids_within = Query(**unpack(handed.ids_within)) if handed.ids_within else None
-
-        def write(rows: Rows, misfits: bytes, first_misfit: int, count: int) -> None:
-            catalog.target.write(stage, rows)
-            catalog.set_aside(run, part.id, job.id, first_misfit, misfits)
-            step.count(count)
-
-        with _one_behind() as hand_over:
-            for query in ranges.queries(Query(**unpack(handed.query)), job.token):
-                async with aclosing(source.batches(query, handed.batch_size)) as batches:
-                    async for raw in batches:
-                        for batch in map(Batch, slices(raw, planning.BATCH_BYTES)):
-                            rows, misfits = encoder.stage(batch)
-                            hand_over(partial(write, rows, misfits, aside, len(batch)), len(raw))
-                            staged, aside = staged + rows.size, aside + len(batch) - rows.size
-                            if ids_within:
-                                shared_id = await shards.shared_id(source, ids_within, batch) or shared_id
-                            del batch, rows, misfits  # before the next, which may be as large
-        # A collection that was dropped since the plan reads like an empty one.
-        if not staged + aside and await source.kind() is None:
-            raise DataError(f'the collection "{source.name}" was dropped during the import')
-        loaded = Loaded(part.id, staged, aside, encoder.tally, shared_id, (began, time.time()))
-        catalog.save_load(run, job.id, loaded, source.spent - before)
-
-
-def abandon(database: Database, ledger: str) -> None:
-    """Remove all that the runs of a ledger have staged, since that ledger is about to be deleted."""
-    with connected(database) as catalog, catalog.target.locked("catalog"):
-        if catalog.exists():
-            catalog.sweep(ledger, lambda _: False)
+        if single := _single_plan(job):
+            return await load_range(single, token)
+        if (found := catalog.plan(token["run"], token["part"])) is None:
+            raise DataError(
+                f'the plan for "{token["collection"]}" is gone; cancel the run, and start it again'
+            )
+        if found.run.mode != "sync":
+            return await load_range(found, token["range"])
+        try:
+            with job.db.begin_nested():
+                return await load_range(found, token["range"])
+        except DataError:  # the other tables go on, and `finish` tries this one again and tells why it fails
+            return catalog.save_load(found.run, job.id, Loaded(found.part.id, 0, 0, Tally(), failed=True), 0)
 
 
 def _could_have_filled(job: "Job", table: Table) -> bool:
@@ -233,46 +154,94 @@ def _could_have_filled(job: "Job", table: Table) -> bool:
     for name in config.reach(skipped):
         other = config.steps[name].mongo_import if name in config.steps else None
         if other and config.connections[other.target] == config.connections[mine.target]:
-            template = other.table or other.collection
+            template = other.table or other.collection.replace("*", "{collection}")
             if could_become(template, table.name) or could_become(template, ".".join(table)):
                 return True
     return False
 
 
-def finish(job: "Job") -> None:
-    """It commits by itself, with its own record of having done so, since MySQL's DDL would end `job.db`."""
-    step, handed = job.step, _received(job)
-    with connected(step.database) as catalog:
-        target, table = catalog.target, handed.run.table
-        with target.locked(digest(table)):
-            if (run := catalog.run(handed.run.id)) is None:
-                raise DataError(
-                    f'the staged rows for "{table.name}" are gone; cancel the run, and start it again'
-                )
-            if run.summary is None or (run.renaming and target.tables(table.schema, run.renaming)):
-                publisher = Publisher(catalog, run)
-                if run.summary:  # MySQL recorded the end, but did not get to rename the table
-                    publisher.end(None)
-                if step.cancelled:
-                    publisher.end(unpublished(run, "the run was cancelled"))
-                elif _could_have_filled(job, table):
-                    publisher.end(unpublished(run, "a part of the import was skipped"))
-                else:
-                    publisher.publish()
-        with target.locked(digest(table)):
-            catalog.clear(run)
-    assert run.summary is not None
-    summary: dict[str, Any] = dict(run.summary)
-    for warning in summary.pop("warnings"):
-        step.warn(warning)
-    step.summary(summary)
-    step.routes = summary["published"]
-    for name in job.vars.keys() - run.shared.keys():  # the first part's token does not stand for them all
-        del job.vars[name]
-    if handed.per:
-        job.vars[called(_PER)] = [*job.vars.get(called(_PER), ()), *handed.per]
-    job.vars.update(
-        {name: value for name, value in summary.items() if name != "text"}, summary=summary["text"]
-    )
-    own = {name: value for name, value in job.vars.items() if not name.startswith(PREFIX)}
-    step.results = add_summary(step.earlier_results, handed_on(own))
+def _end(job: "Job", run: Run) -> Run:
+    why_not = None
+    if job.step.cancelled:
+        why_not = "the run was cancelled"
+    elif _could_have_filled(job, run.table):
+        why_not = runs.SKIPPED
+    return runs.end(job.step.database, run.table, run.id, why_not)
+
+
+async def _end_all(job: "Job", ending: _Ending) -> tuple[list[Run], list[str]]:
+    """End each run that waits for this job. Gives those that have ended, and the errors of the others."""
+    step, again, ended, errors = job.step, list(ending.failed), [], []
+    with locked(step.database) as catalog:
+        mine = [run for run in catalog.runs() if (run.ledger, run.scope) == (step.ledger_id, step.root)]
+        mine = [run for run in mine if ending.finalizer in run.finalizers]
+        broken = {
+            run.id: found.collection
+            for run in mine
+            for loaded in catalog.loads(run)
+            if loaded.failed and (found := catalog.plan(run.id, loaded.part))
+        }
+    for run in sorted(mine, key=lambda run: run.table):
+        if run.id in broken and not step.cancelled:
+            again.append(broken[run.id])
+            runs.step_aside(step.database, run)
+            continue
+        try:
+            ended.append(_end(job, run))
+        except (DataError, UsageError) as error:
+            errors.append(f'"{run.table.name}": {error}')
+    if again and not step.cancelled:
+        task = _task(job)
+        with standalone.leased(task) as caller:
+            failures = await standalone.sync_now(
+                task, caller, again, step.warn, ended.append, full=task.settings.full
+            )
+        errors += [f'"{collection}": {error}' for collection, error in failures.items()]
+    return ended, errors
+
+
+def _as_variables(summary: Summary) -> dict[str, Any]:
+    return {name: value for name, value in summary.items() if name != "text"} | {"summary": summary["text"]}
+
+
+def _together(each: list[Summary]) -> Summary:
+    """One summary for the tables of a pattern, as a fan-out's `on_complete` gets it for its tables."""
+    total: dict[str, Any] = {}
+    for summary in each:
+        total = add_summary(total, handed_on(_as_variables(summary)))
+    plain = {name.removeprefix(PREFIX): value for name, value in total.items()}
+    nothing = summaries.empty("") | {"summaries": [], "summary": "no table was filled"}
+    together = {name: plain.get(name, value) for name, value in nothing.items() if name != "warnings"}
+    together["text"] = together.pop("summary")
+    return together
+
+
+async def finish(job: "Job") -> None:
+    step = job.step
+    errors: list[str] = []
+    if single := _single_plan(job):
+        ended, per = [_end(job, single.run)], single.per
+    else:
+        ending = msgspec.json.decode(job.vars[called(_ENDING)], type=_Ending)
+        (ended, errors), per = await _end_all(job, ending), ending.per
+    each = [dict(run.summary or {}) for run in ended]
+    for summary in each:
+        for warning in summary.pop("warnings"):
+            step.warn(warning)
+    total = _together(each) if _settings(job).is_pattern or len(each) != 1 else each[0]
+    step.summary(total | {"text": "\n".join(summary["text"] for summary in each) or total["text"]})
+    if errors:
+        more = f"; and {len(errors) - 5:,} more" if len(errors) > 5 else ""
+        raise DataError(f"the import failed for {'; for '.join(errors[:5])}{more}")
+
+    step.routes = total["published"] and bool(each)
+    for name in list(job.vars):  # the first part's token does not stand for them all
+        if not all(name in run.shared for run in ended if not run.is_leased):
+            del job.vars[name]
+    if per:
+        job.vars[called(_PER)] = [*job.vars.get(called(_PER), ()), *per]
+    job.vars.update(_as_variables(total))
+    results = step.earlier_results
+    for summary in each:
+        results = add_summary(results, handed_on(_as_variables(summary)))
+    step.results = results

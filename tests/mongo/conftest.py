@@ -2,6 +2,7 @@ import pytest
 
 from tests.mongo.world import MYSQL_8, World
 from tests.servers import MySQL
+from tests.servers.mongodb import MongoReplicaSet
 
 
 @pytest.fixture(autouse=True)
@@ -40,3 +41,29 @@ def lite(mongo_url, sqlite_url):
     """The same with SQLite alone, for what does not depend on the target."""
     with World(mongo_url, sqlite_url) as world:
         yield world
+
+
+@pytest.fixture(scope="session")
+def replica_set():
+    """One member, which is enough for a change stream."""
+    with MongoReplicaSet.shared(members=1) as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres", "mariadb", MYSQL_8])
+def synced(request, replica_set):
+    """Like `world`, with a MongoDB that has change streams."""
+    with replica_set.database() as url, World(url, request.getfixturevalue(f"{request.param}_url")) as world:
+        yield world
+
+
+@pytest.fixture
+def synced_lite(replica_set, sqlite_url):
+    with replica_set.database() as url, World(url, sqlite_url) as world:
+        yield world
+
+
+@pytest.fixture(scope="session")
+def three_members():
+    with MongoReplicaSet.shared(members=3) as server:
+        yield server

@@ -1,5 +1,6 @@
 """Reads documents back from a table, with PyMongo's own Extended JSON as the reference."""
 
+import hmac
 import json
 import math
 import uuid
@@ -49,26 +50,42 @@ def same(value, stored):
     return same_json(value, json.loads(stored))
 
 
+def assert_row(columns, row, document):
+    """Every value of the document is in the row, and nothing else is."""
+    row, names = dict(row), {label: column.name for label, column in columns.items()}
+    extra = json.loads(row.pop("_extra", None) or "{}")
+    id_type = row.pop("_id_type", None) or row.pop("_parent_id_type", None)
+    for field, value in document.items():
+        stored = row.pop(names[field]) if field in names else None
+        if field in extra:
+            assert stored is None
+            assert same_json(value, extra.pop(field)), (field, value)
+        elif field == "_id" and (id_type == "json" or columns["_id"].kinds == {"json"}):
+            assert value is None or same_json(value, json.loads(stored)), (value, stored)
+        else:
+            assert field in names or value is None, field
+            assert same(value, stored), (field, value, stored)
+    assert not extra
+    assert all(value is None for value in row.values()), row
+
+
 def assert_holds(world, documents, key="n"):
-    """Every value of every document is in the table, and nothing else is. `key` numbers the documents."""
-    columns = world.columns()
-    names = {label: column.name for label, column in columns.items()}
-    rows = world.rows()
+    """The table holds these documents, apart from its soft-deleted rows. `key` numbers the documents."""
+    columns, rows = world.columns(), [row for row in world.rows() if not row.get("_deleted_at")]
     assert sorted(row[key] for row in rows) == sorted(document[key] for document in documents)
     by_key = {row[key]: row for row in rows}
     for document in documents:
-        row = dict(by_key[document[key]])
-        extra = json.loads(row.pop("_extra", None) or "{}")
-        id_type = row.pop("_id_type", None)
-        for field, value in document.items():
-            stored = row.pop(names[field]) if field in names else None
-            if field in extra:
-                assert stored is None
-                assert same_json(value, extra.pop(field)), (field, value)
-            elif field == "_id" and (id_type == "json" or columns["_id"].kinds == {"json"}):
-                assert value is None or same_json(value, json.loads(stored)), (value, stored)
-            else:
-                assert field in names, field
-                assert same(value, stored), (field, value, stored)
-        assert not extra
-        assert all(value is None for value in row.values()), row
+        assert_row(columns, by_key[document[key]], document)
+
+
+def hashed(value, key="the-key"):
+    """What `hash` is to make of a value."""
+    if value is None:
+        return None
+    options = {
+        "json_options": json_util.CANONICAL_JSON_OPTIONS,
+        "separators": (",", ":"),
+        "ensure_ascii": False,
+    }
+    text = value if type(value) is str else json_util.dumps(value, **options)
+    return hmac.new(key.encode(), text.encode(), "sha256").hexdigest()

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.mongo.oracle import assert_holds
+from tests.mongo.world import others_when_slow
 from tokenbus.consumers.mongo.decode.scan import Batch, slices
 from tokenbus.consumers.mongo.decode.spans import Spans
 
@@ -102,6 +103,7 @@ def cases(examples):
     return lambda test: options(arguments(test))
 
 
+@others_when_slow("postgres")
 @cases(12)
 def test_every_value_can_be_read_back(world, documents, sample, chunk_rows, halves):
     check(world, documents, sample, chunk_rows, halves)

@@ -9,7 +9,7 @@ from bson.raw_bson import RawBSONDocument
 import tokenbus
 from tests.mongo.oracle import assert_holds
 from tests.mongo.test_values import NAN, USUAL, YEAR_0, raw
-from tests.mongo.world import numbered
+from tests.mongo.world import numbered, others_when_slow
 
 
 def append(world, *documents, **settings):
@@ -18,6 +18,7 @@ def append(world, *documents, **settings):
     return world.run(mode="append", sample=1, **settings)
 
 
+@others_when_slow("sqlite")
 def test_an_incremental_import_leaves_no_field_split(embedded, world):
     world.fill(*({"_id": n, "at": n} | ({"tier": "gold"} if n >= 1000 else {}) for n in range(1500)))
     world.run(incremental="at")

@@ -7,7 +7,7 @@ import pytest
 
 import tokenbus
 from tests.mongo.oracle import assert_holds
-from tests.mongo.world import numbered
+from tests.mongo.world import numbered, others_when_slow
 from tokenbus.cli.importing import import_command
 
 
@@ -15,6 +15,7 @@ def call(world, *flags):
     return "import", world.mongo_url, "things", "--to", world.target_url, *flags
 
 
+@others_when_slow("mariadb")
 def test_one_command_imports_and_leaves_nothing_else(embedded, world, state):
     documents = world.fill(*numbered([{"_id": n, "v": n} for n in range(5)] + [{"_id": 5, "v": "x", "w": 1}]))
     (embedded.folder / "numpy.py").write_text("raise SystemExit('a file in the folder was run')")
@@ -142,6 +143,7 @@ def test_a_wrong_call_is_refused_at_once(lite, state, given, message):
     assert not list(state.glob("*"))
 
 
+@others_when_slow("postgres")
 def test_a_typo_in_the_collection_names_the_nearest_and_the_way_back(embedded, world):
     world.fill({"_id": 1, "v": "kept"})
     world.run()

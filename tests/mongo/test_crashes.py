@@ -11,7 +11,7 @@ import psutil
 import pytest
 from sqlalchemy.exc import DBAPIError
 
-from tests.mongo.world import World
+from tests.mongo.world import World, others_when_slow
 from tests.servers import MongoDB, janitor
 from tests.site import until
 
@@ -98,6 +98,7 @@ def storm(site, world, state, seed, mode, kills):
     assert look(world, "SELECT count(*) FROM things WHERE mixed = 'text' AND _extra IS NOT NULL") == (6,)
 
 
+@others_when_slow("postgres")
 def test_sigkill_and_the_same_command_again(embedded, world, state):
     storm(embedded, world, state, seed=1, mode="replace", kills=2 if world.dialect == "postgresql" else 1)
 
@@ -151,6 +152,7 @@ def test_ctrl_c_says_how_to_go_on(embedded, lite):
     assert contents(lite) == OLD
 
 
+@pytest.mark.slow
 def test_a_call_whose_earlier_try_was_overtaken_imports_afresh(embedded, lite, state):
     prepare(lite)
     process = embedded.start(*command(lite))
@@ -178,7 +180,10 @@ def crash_and_change(site, world):
     world.things.update_many({}, {"$set": {"v": 3}})
 
 
-@pytest.mark.parametrize(("minutes", "told", "oldest"), [(55, "resuming", 2), (65, "starting afresh", 3)])
+@pytest.mark.parametrize(
+    ("minutes", "told", "oldest"),
+    [pytest.param(55, "resuming", 2, marks=pytest.mark.slow), (65, "starting afresh", 3)],
+)
 def test_a_call_resumes_only_within_an_hour(embedded, lite, state, minutes, told, oldest):
     crash_and_change(embedded, lite)
     age(state, minutes)

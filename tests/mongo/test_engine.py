@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.mongo.world import numbered
+from tests.mongo.world import numbered, others_when_slow
 from tokenbus import Config, Profile, UsageError
 from tokenbus.project import load
 from tokenbus.testing import Sandbox
@@ -91,6 +91,7 @@ def assert_whole(world, version):
 
 
 @pytest.mark.parametrize("below", ["things", "months"])
+@others_when_slow("sqlite")
 def test_a_fan_out_replaces_the_table_once(embedded, world, below):
     world.fill({"n": 99, "v": 0})
     world.run()
@@ -178,6 +179,7 @@ def held(embedded, world):
     return project
 
 
+@others_when_slow("mariadb")
 def test_retry_goes_on_from_the_failed_range(held, world):
     world.things.update_one({"v": "no number"}, {"$set": {"v": 2}})
     assert held.retry("second")
@@ -188,6 +190,7 @@ def test_retry_goes_on_from_the_failed_range(held, world):
 
 
 @pytest.mark.parametrize("verb", ["skip", "cancel"])
+@others_when_slow("postgres")
 def test_a_skipped_or_cancelled_import_changes_no_row(held, world, embedded, verb):
     assert getattr(held, verb)("second")
     assert held.work(drain=True).ok

@@ -199,7 +199,7 @@ LIKELY_CLOCKS = {
 }
 
 
-@pytest.mark.parametrize("overlap", [60, 0])
+@pytest.mark.parametrize("overlap", [pytest.param(60, marks=pytest.mark.slow), 0])
 def test_an_object_id_from_another_client_in_the_same_second_arrives(embedded, lite, overlap):
     second = time.time() - 5
     lite.fill({"_id": object_id(second, 2**63), "n": 0})

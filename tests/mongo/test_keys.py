@@ -10,7 +10,7 @@ on_postgres = pytest.mark.parametrize("world", ["postgres"], indirect=True)
 
 
 @on_postgres
-@pytest.mark.parametrize("tables", ["TABLE things", "ALL TABLES"])
+@pytest.mark.parametrize("tables", [pytest.param("TABLE things", marks=pytest.mark.slow), "ALL TABLES"])
 def test_every_mode_works_in_a_publication(world, tables):
     world.fill({"_id": 1, "v": {"json": 1}})
     world.run()
@@ -33,11 +33,12 @@ def test_an_upserts_index_has_no_staging_name(world):
     assert "stage" not in index["name"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "setting"),
     [
         (MariaDB, "innodb_force_primary_key"),
-        pytest.param(MySQL, "sql_require_primary_key", marks=pytest.mark.slow),
+        (MySQL, "sql_require_primary_key"),
     ],
 )
 def test_a_server_that_requires_primary_keys(embedded, mongo_url, kind, setting):

@@ -29,8 +29,8 @@ both_servers = pytest.mark.parametrize("world", ["mariadb", MYSQL_8], indirect=T
     ("change", "cause"),
     [
         (lambda url: url.replace(PASSWORD, "wrong-secret"), "Access denied"),
-        (lambda url: url + "_typo", "Unknown database"),
-        (lambda url: url + "?sslmode=require", "sslmode"),
+        pytest.param(lambda url: url + "_typo", "Unknown database", marks=pytest.mark.slow),
+        pytest.param(lambda url: url + "?sslmode=require", "sslmode", marks=pytest.mark.slow),
     ],
     ids=["password", "database", "option"],
 )

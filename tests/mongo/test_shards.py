@@ -30,6 +30,7 @@ def add(world, region, ids, at=0):
     world.things.insert_many({"_id": n, "region": region, "at": at} for n in ids)
 
 
+@pytest.mark.slow
 def test_an_upsert_fails_and_the_other_modes_keep_both(embedded, sharded):
     add(sharded, "north", range(100))
     add(sharded, "south", range(100))
@@ -73,3 +74,25 @@ def test_a_document_that_two_parts_read_is_still_one_row(sharded):
     add(sharded, "south", [2])
     scope = sharded.begin().plan(mode="upsert", filter=NORTH).plan(mode="upsert", filter='{"at": 0}')
     assert scope.load().finish()["rows"] == 2
+
+
+@pytest.mark.slow
+def test_a_sync_follows_a_document_to_another_shard_and_fails_on_a_shared_id(sharded):
+    add(sharded, "north", [1, 2])
+    add(sharded, "south", [3])
+    sharded.run(mode="sync")
+    sharded.things.update_one({"_id": 1, "region": "north"}, {"$set": {"region": "south"}})
+    sharded.things.delete_one({"_id": 3})
+    assert sharded.run(mode="sync")["full_read"] is None
+    add(sharded, "south", [2])
+    with pytest.raises(tokenbus.DataError, match="two documents have the _id 2"):
+        sharded.run(mode="sync")
+    assert sharded.values("_id, region") == [(1, "south"), (2, "north")]
+
+
+def test_replacing_one_region_does_not_delete_anothers_document_of_the_same_id(sharded):
+    add(sharded, "north", [1])
+    add(sharded, "south", [1])
+    sharded.run(mode="replace_where", filter=NORTH)
+    with pytest.raises(tokenbus.DataError, match="have the _id 1, and since several queries fill"):
+        sharded.run(mode="replace_where", filter=SOUTH)

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from tokenbus.consumers.mongo.targets.catalog import Part
+from tokenbus.consumers.mongo.targets.state import Part
 
 # As release 0.1.0 stores an import into a column of the user's, which the archives in tests/formats lack.
 STORED = """

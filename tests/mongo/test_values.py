@@ -13,7 +13,7 @@ import pytest
 from bson.raw_bson import RawBSONDocument
 
 from tests.mongo.oracle import assert_holds, same
-from tests.mongo.world import numbered
+from tests.mongo.world import numbered, others_when_slow
 from tokenbus.contracts.errors import DataError
 
 NAN, INF = float("nan"), float("inf")
@@ -186,6 +186,7 @@ def test_awkward_names_get_distinct_and_stable_columns(world):
     assert {label: column.name for label, column in world.columns().items()} == first
 
 
+@others_when_slow("postgres")
 def test_a_new_name_in_each_of_5000_documents(world):
     documents = world.fill(*({"n": n, f"field{n}": n} for n in range(5000)))
     summary = world.run()

@@ -42,7 +42,7 @@ def test_a_row_has_as_many_columns_as_their_types_leave_room_for(world, value, l
     assert len(world.columns()) >= least
 
 
-@pytest.mark.parametrize("together", [True, False])
+@pytest.mark.parametrize("together", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_values_go_into_extra_where_the_row_has_no_room_to_widen(world, together):
     documents = [{"n": 0} | fields(1, 210), {"n": 1} | fields(LONGEST_INLINE, 210)]
     for some in [documents] if together else [documents[:1], documents[1:]]:

@@ -27,6 +27,19 @@ from tokenbus.contracts.variables import handed_on
 MYSQL_8 = pytest.param("mysql", marks=pytest.mark.slow)
 
 
+def others_when_slow(target, fixture="world"):
+    """For a long test: it runs on this target by default, and on the others with the slow tests."""
+    targets = [
+        name if name == target else pytest.param(name, marks=pytest.mark.slow)
+        for name in ("sqlite", "postgres", "mariadb", "mysql")
+    ]
+    return pytest.mark.parametrize(fixture, targets, indirect=True)
+
+
+def counts(summary):
+    return summary["added"], summary["changed"], summary["removed"]
+
+
 def numbered(documents):
     return [{**document, "n": n} for n, document in enumerate(documents)]
 
@@ -100,6 +113,11 @@ class World(ExitStack):
                 db.connection.driver_connection.adapters.register_loader("json", TextLoader)
             return [dict(row) for row in db.exec_driver_sql(f"SELECT * FROM {table}").mappings()]
 
+    def dump(self):
+        """All that the target holds, also in Tokenbus's own tables, as text."""
+        rows = (row for table in self.tables(own=True) for row in self.sql(f'SELECT * FROM "{table}"'))
+        return repr([[bytes(v) if isinstance(v, memoryview) else v for v in row] for row in rows])
+
     def tables(self, own=False):
         names = set(sa.inspect(self.database.engine).get_table_names())
         return sorted(names if own else names - {"tokenbus_imports", "tokenbus_receipts"})
@@ -156,5 +174,5 @@ class Scope:
         return self
 
     def finish(self, **outcome):
-        steps.finish(self._job(*self.plans[0], **outcome))
+        self.world.loop.run(steps.finish(self._job(*self.plans[0], **outcome)))
         return {**self.summary, "warnings": self.warnings, "read": self.read}

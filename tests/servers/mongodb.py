@@ -1,5 +1,7 @@
+import os
 import platform
 import signal
+from contextlib import nullcontext
 from urllib.parse import urlencode
 
 from tests.servers.base import PASSWORD, USER, DatabaseServer, fresh_name
@@ -35,7 +37,10 @@ class MongoDB(DatabaseServer):
         self.flags += ["--setParameter", "diagnosticDataCollectionEnabled=false"]
         options = {}
         if auth and replica_set:
-            raise ValueError("a replica set with logins needs a key file, which is not set up here")
+            key_file = self.folder / "key"
+            key_file.touch(0o600)
+            key_file.write_text(fresh_name())
+            self.flags += ["--keyFile", key_file]
         if auth:
             self.flags.append("--auth")
             options["authSource"] = "admin"
@@ -56,6 +61,8 @@ class MongoDB(DatabaseServer):
         return Process([*mongod(), *local, *self.flags], self.folder, signal.SIGTERM)
 
     def container(self):
+        if self.auth and self.replica_set:  # the image's user could not read the key file
+            return self.process()
         env = {"MONGO_INITDB_ROOT_USERNAME": USER, "MONGO_INITDB_ROOT_PASSWORD": PASSWORD}
         return Container("mongo:8.0", self.flags, self.folder, [self.port], env=env if self.auth else {})
 
@@ -73,13 +80,17 @@ class MongoDB(DatabaseServer):
                 hello = client.admin.command("hello")
             except OperationFailure:  # the first user can be made from the same host without a login
                 with self.client(**quick, username=None, password=None) as anonymous:
+                    self._initiate(anonymous, anonymous.admin.command("hello"))
                     anonymous.admin.command("createUser", USER, pwd=PASSWORD, roles=["root"])
                 raise
-            if self.replica_set and "setName" not in hello:
-                members = [{"_id": 0, "host": f"127.0.0.1:{self.port}"}]
-                client.admin.command("replSetInitiate", {"_id": self.set_name, "members": members})
+            self._initiate(client, hello)
             if not hello["isWritablePrimary"]:
                 raise ConnectionError("no primary yet")
+
+    def _initiate(self, client, hello):
+        if self.replica_set and "setName" not in hello:
+            members = [{"_id": 0, "host": f"127.0.0.1:{self.port}"}]
+            client.admin.command("replSetInitiate", {"_id": self.set_name, "members": members})
 
     def create(self, name):
         """MongoDB makes a database with its first collection."""
@@ -89,12 +100,65 @@ class MongoDB(DatabaseServer):
             client.drop_database(name)
 
 
+class _SetMember(MongoDB):
+    """A member that waits for its set to be initiated."""
+
+    def __init__(self, set_name):
+        super().__init__(set_name=set_name)
+        self.flags.append(f"--replSet={set_name}")
+        self.url += "?directConnection=true"
+
+    def ping(self):
+        with self.client(serverSelectionTimeoutMS=1000) as client:
+            client.admin.command("ping")
+
+
+class MongoReplicaSet(MongoDB):
+    """Its `members` reach each other on loopback, so they are always processes, never containers."""
+
+    variable = "TOKENBUS_TEST_MONGO_REPLICA_SET"
+
+    def __init__(self, members=3, flags=()):
+        super().__init__()
+        self.members = [_SetMember(self.set_name) for _ in range(members)]
+        for member in self.members:
+            member.flags += flags
+            member.host = member.process()
+            member.cleanup.callback(member.host.remove)
+            self.cleanup.callback(member.close)
+            self.cleanup.callback(member.kill)  # a member that stops cleanly first waits for its clients
+        self.hosts = [f"127.0.0.1:{member.port}" for member in self.members]
+        self.url = f"mongodb://{','.join(self.hosts)}/?replicaSet={self.set_name}"
+
+    @classmethod
+    def shared(cls, **options):
+        if url := os.environ.get(cls.variable):
+            server = cls.__new__(cls)
+            server.url = url
+            return nullcontext(server)
+        return cls(**options)
+
+    def start(self):
+        for member in self.members:
+            member.launch()
+        for member in self.members:
+            member.wait()
+        members = [{"_id": number, "host": host} for number, host in enumerate(self.hosts)]
+        config = {"_id": self.set_name, "members": members, "settings": {"electionTimeoutMillis": 2000}}
+        with self.members[0].client() as client:
+            client.admin.command("replSetInitiate", config)
+        with self.client(serverSelectionTimeoutMS=60_000) as client:
+            client.setup.ready.insert_one({})  # which waits for a primary and a majority
+        return self
+
+
 class _ClusterMember(MongoDB):
     """A replica set of one, as a shard or as the config server."""
 
     def __init__(self, role):
         super().__init__(replica_set=True, set_name=fresh_name())
-        self.flags.append(f"--{role}")
+        # An idle shard holds a change stream back until its next no-op.
+        self.flags += [f"--{role}", "--setParameter", "periodicNoopIntervalSecs=1"]
         self.address = f"{self.set_name}/127.0.0.1:{self.port}"
 
 

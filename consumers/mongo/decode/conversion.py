@@ -17,8 +17,10 @@ from tokenbus.contracts.errors import DataError
 from tokenbus.contracts.mongo import ColumnType
 
 
-def _texts(type_: ColumnType, vector: Vector, target: type[Target]) -> list[str]:
+def as_texts(type_: ColumnType, vector: Vector, target: type[Target]) -> list[str]:
     """Values as a text column holds them. `Target.cast` spells them the same way in SQL."""
+    if type_ in ("text", "json"):
+        return to_list(type_, vector)
     if type_ == "timestamp":
         return values.iso_dates(np.asarray(vector))
     spell: dict[ColumnType, Any] = {
@@ -61,7 +63,7 @@ class Conversion:
             if vector is None or (to == "json" and type_ != "json"):
                 kind, type_, vector = "json", "json", to_json(group.cells)
             if to == "text" and type_ not in ("text", "json"):
-                vector = values.from_list("text", _texts(type_, vector, self.target))
+                vector = values.from_list("text", as_texts(type_, vector, self.target))
             elif kind == "int" and to == "float":
                 vector = np.asarray(vector, np.float64)
             elif to != type_ and to in values.EXACT:
@@ -104,9 +106,9 @@ class Conversion:
         if len(others := np.flatnonzero(arrays.codes != scan.ARRAY)):
             self._refuse(group, int(others[0]), element.sql)
         items: dict[int, list[str]] = {row: [] for row in arrays.rows.tolist()}
-        if by_index := self.batch.scan(arrays.rows, arrays.values.start):
-            cells = Cells.join(list(by_index.values()))
-            cells = cells[np.argsort(cells.values.start)]
+        cells, _ = self.batch.elements(arrays)
+        if len(cells):
+            cells = Cells(arrays.rows[cells.rows], cells.codes, cells.values)[np.argsort(cells.values.start)]
             for row, literal in zip(cells.rows.tolist(), self._element_literals(cells, element), strict=True):
                 items[row].append(literal)
         return values.from_list("text", ["{" + ",".join(literals) + "}" for literals in items.values()])
@@ -120,9 +122,7 @@ class Conversion:
             for group in groups_of(code, part, self.target):
                 if not group.holdable:
                     self._refuse(group, 0, element.sql)
-                vector = inner.convert(group)
-                is_text = element.type in ("text", "json")
-                texts = to_list("text", vector) if is_text else _texts(element.type, vector, self.target)
+                texts = as_texts(element.type, inner.convert(group), self.target)
                 escaped = [(prefix + text).replace("\\", "\\\\").replace('"', '\\"') for text in texts]
                 places = np.searchsorted(cells.values.start, group.cells.values.start)
                 literals[places] = [f'"{text}"' for text in escaped]

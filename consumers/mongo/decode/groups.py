@@ -1,10 +1,12 @@
 """Sorts a field's values by kind, and marks those that the database cannot hold."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tokenbus.consumers.mongo.decode import scan, values
+from tokenbus.consumers.mongo.decode.extjson import to_json
 from tokenbus.consumers.mongo.decode.scan import Cells
 from tokenbus.consumers.mongo.decode.spans import Array, Spans
 from tokenbus.consumers.mongo.decode.values import NATURAL, Vector, take, to_list
@@ -21,6 +23,11 @@ class Group:
     type: ColumnType
     vector: Vector | None  # None for JSON, which is spelled only when needed
     holdable: bool = True
+
+    def __getitem__(self, which: Array) -> "Group":
+        return replace(
+            self, cells=self.cells[which], vector=None if self.vector is None else take(self.vector, which)
+        )
 
 
 def _split(group: Group, mask: Array, kind: str | None = None) -> list[Group]:
@@ -118,3 +125,13 @@ def as_key(group: Group) -> list[Group]:
         Group(f"binary {subtype}" if subtype else "binary", group.cells[at], "binary", take(group.vector, at))
         for subtype, at in places.items()
     ]
+
+
+def as_jsonb(group: Group) -> list[Group]:
+    """Part from a group the JSON values that `jsonb` cannot hold."""
+    if group.kind != "json":
+        return [group]
+    texts = to_json(group.cells)
+    has_nul = re.compile(values.JSON_NUL.encode()).search
+    refused = [b"\\u0000" in text and bool(has_nul(text)) for text in texts.tolist()]
+    return _split(replace(group, vector=texts), np.array(refused))

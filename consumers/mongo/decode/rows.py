@@ -1,7 +1,9 @@
 """Turns a batch of documents into rows, a column at a time, and finds the values that do not fit."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -9,22 +11,24 @@ import numpy as np
 from tokenbus.consumers.mongo.decode import scan
 from tokenbus.consumers.mongo.decode.conversion import Conversion
 from tokenbus.consumers.mongo.decode.extjson import id_text, key_text, to_json
-from tokenbus.consumers.mongo.decode.groups import Group, as_key, groups_of
+from tokenbus.consumers.mongo.decode.groups import Group, as_jsonb, as_key, groups_of
 from tokenbus.consumers.mongo.decode.scan import Batch, Cells
 from tokenbus.consumers.mongo.decode.spans import Array, Spans, is_rising
-from tokenbus.consumers.mongo.decode.values import Vector, family, take
-from tokenbus.consumers.mongo.schema.columns import EXTRA, KEY_TYPE, Column, Layout
+from tokenbus.consumers.mongo.decode.values import NATURAL, Vector, family, is_mix, take
+from tokenbus.consumers.mongo.schema.columns import EXTRA, Column, Layout
 from tokenbus.consumers.mongo.targets.base import Piece, Rows, Target
 from tokenbus.contracts.errors import DataError
 from tokenbus.contracts.mongo import ColumnType
 
-LATE, UNHOLDABLE = "late", "unholdable"
+# Why a value goes into `_extra`: it has no column, the database cannot hold it, or its type is odd.
+LATE, UNHOLDABLE, MISFIT = SET_ASIDE = "late", "unholdable", "misfit"
 _MAX_LATE_NAMES = 100
+T = TypeVar("T")
 
 
 @dataclass
 class Tally:
-    """For each label and kind (or LATE, or UNHOLDABLE): how many values, and the `_id` of one."""
+    """For each label and kind (or reason to set it aside): how many values, and the `_id` of one."""
 
     counts: dict[str, dict[str, tuple[int, str]]] = field(default_factory=dict)
     unnamed: int = 0  # values of late fields past the first hundred names
@@ -45,7 +49,20 @@ class Tally:
 
     @property
     def kinds(self) -> dict[str, frozenset[str]]:
-        return {label: frozenset(counts) - {LATE, UNHOLDABLE} for label, counts in self.counts.items()}
+        return {label: frozenset(counts).difference(SET_ASIDE) for label, counts in self.counts.items()}
+
+    def most_common(self, label: str, sort: Callable[[str], T]) -> T | None:
+        """The sort of kinds to which most of a field's values belong."""
+        totals: Counter[T] = Counter()
+        for kind, (count, _) in sorted(self.counts.get(label, {}).items()):
+            if kind not in SET_ASIDE:
+                totals[sort(kind)] += count
+        return max(totals, key=totals.__getitem__, default=None)
+
+    @property
+    def usual_types(self) -> dict[str, ColumnType]:
+        """The type that most of each field's values have."""
+        return {label: self.most_common(label, NATURAL.__getitem__) or "text" for label in self.counts}
 
 
 def labels(batch: Batch) -> list[str]:
@@ -97,7 +114,10 @@ class Encoder:
                 for group in groups_of(code, part, self.target):
                     if column.label in self.layout.full and group.kind not in column.kinds:
                         group = replace(group, holdable=False)
-                    groups += as_key(group) if column is self._key else [group]
+                    if column is self._key:
+                        groups += as_key(group)
+                    else:
+                        groups += as_jsonb(group) if column.jsonb and group.holdable else [group]
         return columns, late
 
     def survey(self, batch: Batch) -> bool:
@@ -107,7 +127,8 @@ class Encoder:
             for group in groups:
                 self.tally.count(column.label, group.kind, group.cells.rows, batch)
                 if not group.holdable:
-                    self.tally.count(column.label, UNHOLDABLE, group.cells.rows, batch)
+                    is_odd = self.layout.keeps_types and group.kind not in column.kinds
+                    self.tally.count(column.label, MISFIT if is_odd else UNHOLDABLE, group.cells.rows, batch)
         for name, cells in late:
             if name in self._late_names or len(self._late_names) < _MAX_LATE_NAMES:
                 self._late_names.add(name)
@@ -145,7 +166,7 @@ class Encoder:
                 if len(rows):
                     pieces[-1].append(Piece(position[rows] if kept < len(batch) else rows, vector))
         aside = batch.documents[np.flatnonzero(~keep)].joined()
-        return Rows(kept, [column.type for column in self.layout.columns], pieces), aside
+        return Rows.of(kept, self.layout.columns, pieces), aside
 
     def complete(self, batch: Batch, table: Iterable[Column]) -> Rows:
         """Every document as a row of `table`, whose columns have been widened to hold them."""
@@ -156,12 +177,37 @@ class Encoder:
             late += [(column.label.encode(), group.cells) for group in groups if not group.holdable]
             pieces[column.name] = [Piece(g.cells.rows, self._convert(batch, column, g)) for g in held]
             if column is self._key:
-                pieces[KEY_TYPE] = [
+                pieces[self.layout.key_type] = [
                     Piece(g.cells.rows, Spans.of([family(g.kind).encode()] * len(g.cells))) for g in held
                 ]
         pieces[EXTRA] = list(_extras(late))
         table = list(table)
-        return Rows(len(batch), [c.type for c in table], [pieces.get(c.name, []) for c in table])
+        return Rows.of(len(batch), table, [pieces.get(column.name, []) for column in table])
+
+    def known_keys(self, batch: Batch) -> Array:
+        """The rows whose `_id` could be in the table as it is."""
+        key, known = self._key, np.ones(len(batch), bool)
+        assert key is not None
+        cells, declared = batch.fields.get(b"_id"), self._declared(key)
+        for code, part in cells.by_code() if cells else ():
+            for group in (each for whole in groups_of(code, part, self.target) for each in as_key(whole)):
+                if declared in (None, "text") and family(group.kind) not in key.families:
+                    known[group.cells.rows] = False
+                elif declared or key.limits:
+                    known[self._refused_rows(batch, key, group)] = False
+                elif key.holding({group.kind}, key=True).type != key.type:
+                    known[group.cells.rows] = False
+        return np.flatnonzero(known)
+
+    def _refused_rows(self, batch: Batch, column: Column, group: Group) -> list[int]:
+        try:
+            self._convert(batch, column, group)
+        except DataError:
+            if len(group.cells) == 1:
+                return [int(group.cells.rows[0])]
+            halves = np.array_split(np.arange(len(group.cells)), 2)
+            return [row for half in halves for row in self._refused_rows(batch, column, group[half])]
+        return []
 
     def _declared(self, column: Column) -> ColumnType | None:
         return self.layout.declared[column.label].type if self.layout.declared else None
@@ -171,7 +217,11 @@ class Encoder:
             return False
         if column.limits or self._declared(column):
             return True
-        return column.holding({group.kind}, column is self._key).type == column.type
+        wider = column.holding({group.kind}, column is self._key)
+        is_new = group.kind not in column.kinds and column is not self._key
+        if self.layout.keeps_types and is_new and (is_mix(wider.kinds) or not column.kinds):
+            return False
+        return wider.type == column.type
 
     def _convert(self, batch: Batch, column: Column, group: Group) -> Vector:
         conversion = Conversion(self.target, batch, column, self.layout.path(column))

@@ -26,6 +26,7 @@ _FIXED[[POINTER, DECIMAL]] = 16
 _PREFIXED = np.zeros(256, np.int64)
 _PREFIXED[[STRING, DOCUMENT, ARRAY, BINARY, POINTER, CODE, SYMBOL, SCOPED_CODE]] = 1
 
+BATCH_BYTES = 2 << 20  # about as much as is decoded at once
 _FEW = 24  # below this many documents, a Python loop beats the array operations
 _int32 = struct.Struct("<i").unpack_from
 
@@ -51,6 +52,14 @@ class Cells:
         arrays = zip(*((p.rows, p.codes, p.values.start, p.values.size) for p in parts), strict=True)
         rows, codes, start, size = map(np.concatenate, arrays)
         return cls(rows, codes, Spans(parts[0].values.data, start, size))
+
+    def of_type(self, code: int) -> "Cells":
+        return self[np.flatnonzero(self.codes == code)]
+
+    def typed(self) -> list[bytes]:
+        """Each value as its BSON type and its bytes."""
+        values = zip(self.codes.tolist(), self.values.tolist(), strict=True)
+        return [b"%c%b" % pair for pair in values]
 
     def by_code(self) -> "Iterator[tuple[int, Cells]]":
         """The cells of each type, nulls left out."""
@@ -90,16 +99,47 @@ class Batch:
     def __len__(self) -> int:
         return len(self.documents)
 
+    def only(self, rows: Array) -> "Batch":
+        return self if len(rows) == len(self) else Batch(self.documents[rows].joined())
+
     def most_fields(self) -> int:
         """The number of fields of the document that has the most."""
         rows = [cells.rows for cells in self.fields.values()]
         return int(np.bincount(np.concatenate(rows)).max()) if rows else 0
+
+    @property
+    def raw(self) -> bytes:
+        return self._raw[:-8]
 
     def scan(self, rows: Array, start: Array) -> dict[bytes, Cells]:
         """The fields of the documents or arrays that begin at `start`, in the order first met."""
         numbers: dict[bytes, int] = defaultdict(count().__next__)
         found: dict[int, list[Cells]] = defaultdict(list)
         loose: list[tuple[Array, Cells]] = []  # steps at which the documents differ, with each name's number
+        for names, cells in self._steps(rows, start, numbers):
+            if isinstance(names, int):
+                found[names].append(cells)
+            else:
+                loose.append((names, cells))
+        if loose:
+            names, cells = np.concatenate([n for n, _ in loose]), Cells.join([c for _, c in loose])
+            order = np.argsort(names.astype(np.min_scalar_type(len(numbers))), kind="stable")
+            for group in np.split(order, np.flatnonzero(np.diff(names[order])) + 1):
+                found[int(names[group[0]])].append(cells[group])
+        return {name: Cells.join(found[number]) for name, number in numbers.items()}
+
+    def elements(self, arrays: Cells) -> tuple[Cells, Array]:
+        """The arrays' elements in order, and the index of each. An element's row is its array's number."""
+        steps = self._steps(np.arange(len(arrays)), arrays.values.start, defaultdict(count().__next__))
+        none = np.zeros(0, np.int64)
+        cells = Cells.join([cells for _, cells in steps] or [arrays[none]])
+        cells = cells[np.lexsort((cells.values.start, cells.rows))]
+        return cells, np.arange(len(cells)) - np.searchsorted(cells.rows, cells.rows)
+
+    def _steps(
+        self, rows: Array, start: Array, numbers: dict[bytes, int]
+    ) -> Iterator[tuple[int | Array, Cells]]:
+        """For each step, the numbers of the names that it met (one int if all agree), and their values."""
         at = start + 4
         while len(at) >= _FEW:
             codes = self._data[at]
@@ -109,21 +149,11 @@ class Batch:
                 continue
             names, value = self._names(at + 1, numbers)
             size = self._sizes(codes, value)
-            cells = Cells(rows, codes, Spans(self._data, value, size))
-            if isinstance(names, int):
-                found[names].append(cells)
-            else:
-                loose.append((names, cells))
+            yield names, Cells(rows, codes, Spans(self._data, value, size))
             at = value + size
         if rest := list(self._walk(rows, at, numbers)):
             names, rows, codes, value, size = np.array(rest, np.int64).T
-            loose.append((names, Cells(rows, codes.astype(np.uint8), Spans(self._data, value, size))))
-        if loose:
-            names, cells = np.concatenate([n for n, _ in loose]), Cells.join([c for _, c in loose])
-            order = np.argsort(names.astype(np.min_scalar_type(len(numbers))), kind="stable")
-            for group in np.split(order, np.flatnonzero(np.diff(names[order])) + 1):
-                found[int(names[group[0]])].append(cells[group])
-        return {name: Cells.join(found[number]) for name, number in numbers.items()}
+            yield names, Cells(rows, codes.astype(np.uint8), Spans(self._data, value, size))
 
     def _sizes(self, codes: Array, value: Array) -> Array:
         code = codes[0] if (codes == codes[0]).all() else codes  # one type spares the look-ups
@@ -190,3 +220,7 @@ def slices(raw: bytes, size: int) -> Iterator[bytes]:
         begin = at
     if begin < len(raw):
         yield raw[begin:]
+
+
+def batches_in(raw: bytes) -> Iterator[Batch]:
+    return map(Batch, slices(raw, BATCH_BYTES))

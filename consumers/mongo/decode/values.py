@@ -55,6 +55,7 @@ ACCEPTS: dict[ColumnType, frozenset[str]] = {
     "json": frozenset(NATURAL),
 }
 
+JSON_NUL = r"(?<!\\)(\\\\)*\\u0000"  # a regex for NUL in JSON text, which PostgreSQL's jsonb refuses
 FIRST_MS, LAST_MS = -62_135_596_800_000, 253_402_300_799_999  # the years 1 to 9999
 
 
@@ -68,6 +69,19 @@ def type_for(kinds: Set[str]) -> ColumnType:
     if kinds and kinds <= {"int", "long", "double", "whole double", "decimal"}:
         return "decimal"
     return "text"
+
+
+def is_mix(kinds: Set[str]) -> bool:
+    """Whether only text holds all of these kinds, although some of them are no text."""
+    return type_for(kinds) == "text" and any(NATURAL[kind] != "text" for kind in kinds)
+
+
+def wider(first: ColumnType, second: ColumnType) -> ColumnType:
+    """The type to which columns of both types can be widened."""
+    numbers: list[ColumnType] = ["integer", "float", "decimal"]
+    if first in numbers and second in numbers:
+        return max(first, second, key=numbers.index)
+    return first if first == second else "text"
 
 
 def family(kind: str) -> str:

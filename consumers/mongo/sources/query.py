@@ -7,7 +7,7 @@ change the query's structure.
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -18,6 +18,7 @@ import bson
 from bson import json_util
 from bson.errors import BSONError
 
+from tokenbus.consumers.mongo.decode.json_text import WRAPPERS
 from tokenbus.consumers.mongo.decode.raw import Document
 from tokenbus.contracts.errors import UsageError
 from tokenbus.contracts.mongo import MongoImport
@@ -31,11 +32,6 @@ _IN_JSON = re.compile(rf'"(?:[^"\\]|\\.)*"|\{{({_NAME})\}}|(NaN|-?Infinity)', re
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _MAX_DEPTH = 150
 
-_WRAPPERS = frozenset(
-    {"$oid", "$date", "$numberInt", "$numberLong", "$numberDouble", "$numberDecimal", "$binary", "$uuid"}
-    | {"$timestamp", "$regularExpression", "$minKey", "$maxKey", "$code", "$symbol", "$dbPointer"}
-    | {"$undefined"}
-)
 _EVERYWHERE: dict[str, Context] = {"$where": "code", "$code": "code", "$regularExpression": "regex"}
 # Operators some of whose arguments are not values.
 _ARGUMENTS: dict[str, dict[str, Context]] = {
@@ -90,6 +86,21 @@ class Query:
             return self.narrowed(condition)
         return Query({}, [*self.pipeline, {"$match": condition}], self.limit, self.projection)
 
+    def names(self) -> Iterator[str]:
+        """Each key in the query, and each `$$VARIABLE`."""
+        return _names([self.filter, self.pipeline])
+
+
+def _names(node: Any) -> Iterator[str]:
+    if isinstance(node, Mapping):
+        yield from node
+        node = list(node.values())
+    if isinstance(node, list):
+        for item in node:
+            yield from _names(item)
+    elif isinstance(node, str) and node.startswith("$$"):
+        yield node.partition(".")[0]
+
 
 @dataclass(frozen=True)
 class _Bare:
@@ -142,7 +153,7 @@ def variables(text: str) -> list[str]:
     return [match[2] for match in _IN_TEXT.finditer(text) if match[2]]
 
 
-def _regex_text(text: str) -> str:
+def regex_text(text: str) -> str:
     return re.sub(r"[\x00-/:-@\[-`{-\x7f]", lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
@@ -188,7 +199,7 @@ class _Resolver:
             raise RecursionError
         if isinstance(node, dict):
             resolved = dict(self.members(node, context, operator, depth + 1))
-            return _extended(resolved) if _WRAPPERS.intersection(node) else resolved
+            return _extended(resolved) if WRAPPERS.intersection(node) else resolved
         if isinstance(node, list):
             items = [self.value(item, context, "", depth + 1) for item in node]
             return [_legacy_regex(item) for item in items] if operator in ("$in", "$nin", "$all") else items
@@ -220,7 +231,7 @@ class _Resolver:
         if context == "name" or (evaluated and text.startswith("$")):
             raise UsageError(f'the variable "{name}" stands for a field or an option; it can only be a value')
         if context == "regex":
-            return fill(text, self.lookup, _regex_text)
+            return fill(text, self.lookup, regex_text)
         value: Any = _scalar(name, self.lookup) if text == f"{{{name}}}" else fill(text, self.lookup)
         if isinstance(value, int) or (bare and isinstance(value, str) and _NUMBER.fullmatch(value)):
             value = _number(str(value))
@@ -235,7 +246,7 @@ def _inside(context: Context, parent: str, key: str) -> Context:
         return "name" if parent == "$regularExpression" and key == "options" else context
     if key in _EVERYWHERE:
         return _EVERYWHERE[key]
-    if context == "literal" or key == "$literal" or key in _WRAPPERS:
+    if context == "literal" or key == "$literal" or key in WRAPPERS:
         return "literal"
     if context == "match":
         return _IN_MATCH.get(key, "match")

@@ -1,14 +1,12 @@
 """Cuts a collection into `_id` ranges, without counting or scanning it."""
 
 import base64
-import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import pairwise, takewhile
-from typing import Any
 
 from bson.raw_bson import RawBSONDocument
 
-from tokenbus.consumers.mongo.decode import scan
+from tokenbus.consumers.mongo.decode import raw, scan
 from tokenbus.consumers.mongo.decode.raw import RAW, Document
 from tokenbus.consumers.mongo.sources.query import Query
 from tokenbus.consumers.mongo.sources.server import Source
@@ -27,15 +25,6 @@ _WHOLE_COLLECTION = frozenset({"$text", "$near", "$nearSphere", "$where"})
 _PLAIN = ({scan.OBJECT_ID}, {scan.STRING}, {scan.DATE}, {scan.INT32, scan.INT64})
 
 
-def _keys(node: Any) -> Iterator[str]:
-    if isinstance(node, Mapping):
-        yield from node
-        node = list(node.values())
-    if isinstance(node, list):
-        for item in node:
-            yield from _keys(item)
-
-
 def why_whole(query: Query, kind: str) -> str | None:
     """Why the query must stream as one job, if it must."""
     if kind != "collection":
@@ -43,7 +32,7 @@ def why_whole(query: Query, kind: str) -> str | None:
     if query.limit:
         return "it has a limit"
     others = [name for stage in query.pipeline or () for name in stage if name not in _ONE_BY_ONE]
-    others += _WHOLE_COLLECTION.intersection(_keys([query.filter, query.pipeline]))
+    others += sorted(_WHOLE_COLLECTION.intersection(query.names()))
     return f"it uses {others[0]}" if others else None
 
 
@@ -79,14 +68,14 @@ async def cut(source: Source, query: Query, chunk_rows: int) -> tuple[list[Token
 
 
 def _edge(document: RawBSONDocument) -> str:
-    raw = bytes(document.raw)
-    return base64.b64encode(raw[4:5] + raw[9:-1]).decode()
+    data = bytes(document.raw)
+    return base64.b64encode(data[4:5] + data[9:-1]).decode()
 
 
 def _members(**edges: str) -> RawBSONDocument:
     values = {name: base64.b64decode(edge) for name, edge in edges.items()}
     body = b"".join(b"%b$%b\0%b" % (value[:1], name.encode(), value[1:]) for name, value in values.items())
-    return RawBSONDocument(struct.pack("<i", len(body) + 5) + body + b"\0", RAW)
+    return RawBSONDocument(raw.document(body), RAW)
 
 
 def queries(query: Query, token: Token) -> Iterator[Query]:

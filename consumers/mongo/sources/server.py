@@ -4,6 +4,7 @@ import asyncio
 import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -11,16 +12,21 @@ import bson
 from bson.raw_bson import RawBSONDocument, _RawArrayBSONDocument
 from motor.motor_asyncio import AsyncIOMotorClient
 from pymongo import errors
+from pymongo.read_concern import ReadConcern
 
 from tokenbus.consumers.mongo.decode.raw import RAW, Document
 from tokenbus.consumers.mongo.sources.query import Query
 from tokenbus.contracts.errors import DataError, TokenbusError, UsageError
+from tokenbus.contracts.mongo import MongoUnavailable
 from tokenbus.contracts.text import suggestion
 
 T = TypeVar("T")
 _DEFAULTS = {"serverSelectionTimeoutMS": 9000, "connectTimeoutMS": 9000, "appname": "tokenbus"}
 # A cursor or an operation was lost or killed; a shard is away; a shutdown or an election.
 _INTERRUPTED = {43, 175, 237, 11601, 6, 7, 89, 133, 9001, 91, 189, 11600, 11602}
+_INTERRUPTED |= {63, 134, 150, 234, 262, 13388}  # a member or a shard has yet to catch up
+UNAUTHORIZED = 13
+_MAJORITY = ReadConcern("majority")
 _clients: dict[tuple[str, asyncio.AbstractEventLoop], AsyncIOMotorClient[Any]] = {}
 
 
@@ -76,8 +82,19 @@ def time_is_up(limit: float | None) -> DataError:
     return DataError(f"{which} ran out while reading; index the query's fields, or start anew with more time")
 
 
+class Refusal(DataError):
+    """MongoDB has refused a read."""
+
+    def __init__(self, message: str, code: int | None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 class Source:
-    """One collection. `spent` adds up the seconds that its reads have waited for the server."""
+    """One collection. `spent` adds up the seconds that its reads have waited for the server.
+
+    If it `is_private`, its errors leave out what MongoDB says, which may quote a value.
+    """
 
     def __init__(
         self,
@@ -85,10 +102,12 @@ class Source:
         database: str | None,
         collection: str,
         time_limit: float | None = None,
+        is_private: bool = False,
     ) -> None:
         self.client = _client(url)
         self.time_limit, self.spent = time_limit, 0.0
-        self._is_router = False
+        self.is_router, self._is_private = False, is_private
+        self._after: bson.Timestamp | None = None
         try:
             self.database = self.client[database] if database else self.client.get_default_database()
             self.collection = self.database.get_collection(collection, codec_options=RAW)
@@ -113,12 +132,15 @@ class Source:
                 raise TokenbusError(
                     f"MongoDB refused the login ({cause}); check the user, the password and authSource"
                 ) from None
-            if error.code in _INTERRUPTED:
-                raise TokenbusError(f"MongoDB broke off reading {self.name}: {cause}") from None
-            raise DataError(f"MongoDB failed to read {self.name}: {cause}") from None
+            if error.code in _INTERRUPTED or error.has_error_label("ResumableChangeStreamError"):
+                raise MongoUnavailable(f"{MongoUnavailable.BROKE_OFF} reading {self.name}: {cause}") from None
+            if self._is_private and error.code != UNAUTHORIZED:
+                name = (error.details or {}).get("codeName", error.code)
+                cause = f"error {name}, whose text is left out since it may quote an excluded or hashed value"
+            raise Refusal(f"MongoDB failed to read {self.name}: {cause}", error.code) from None
         except errors.PyMongoError as error:
             cause = re.split(r" \(configured timeouts|, Timeout: ", str(error))[0]
-            raise TokenbusError(f"MongoDB cannot be reached: {cause}") from None
+            raise MongoUnavailable(f"{MongoUnavailable.UNREACHABLE}: {cause}") from None
 
     def _budget(self, name: str = "maxTimeMS") -> dict[str, Any]:
         if not self.time_limit:
@@ -139,25 +161,55 @@ class Source:
         """Log in, outside the time limit. Gives the server's time, in milliseconds since 1970."""
         with self._translated():
             reply = await self.database.command("isMaster")
-        self._is_router = reply.get("msg") == "isdbgrid"
+        self.is_router = reply.get("msg") == "isdbgrid"
         return int(bson.DatetimeMS(reply["localTime"]))
 
     async def may_repeat_ids(self) -> bool:
         """Whether one `_id` could lie on several shards. It needs `connect` first, and only `find` rights."""
-        if not self._is_router:
+        if not self.is_router:
             return False
+        plan = await self._explain()
+        return len(plan.get("queryPlanner", {}).get("winningPlan", {}).get("shards", ())) > 1
+
+    async def is_collated(self) -> bool:
+        """Whether MongoDB compares the collection's text by a collation. It needs only `find` rights."""
+        return "collation" in Query(await self._explain()).names()
+
+    async def _explain(self) -> Document:
         lookup = {"find": self.collection.name, "filter": {"_id": 0}}
         with self._translated():
-            reply = await self.database.command(
+            return await self.database.command(
                 "explain", lookup, verbosity="queryPlanner", read_preference=self.database.read_preference
             )
-        return len(reply.get("queryPlanner", {}).get("winningPlan", {}).get("shards", ())) > 1
+
+    async def cluster_time(self) -> bson.Timestamp:
+        """The time of a replica set's or a sharded cluster's last write."""
+        with self._translated():
+            time: bson.Timestamp = (await self.database.command("ping"))["operationTime"]
+        return time
+
+    def read_after(self, time: bson.Timestamp) -> None:
+        """From here on, read only what a majority has, from a member that has come as far as this time."""
+        self._after = time
+        self.collection = self.collection.with_options(read_concern=_MAJORITY)
+
+    async def uuid(self) -> str | None:
+        """What tells the collection from an earlier or later one of its name. None if there is none."""
+        with self._translated():
+            cursor = await self.database.list_collections(filter={"name": self.collection.name})
+            for found in await cursor.to_list(None):
+                if uuid := found.get("info", {}).get("uuid"):
+                    return bytes(getattr(uuid, "bytes", uuid)).hex()  # the URL decides how it is decoded
+        return None
+
+    async def names(self) -> list[str]:
+        """The database's collections and views, as far as the user may read them."""
+        with self._translated():
+            return await self.database.list_collection_names(authorizedCollections=True)
 
     async def nearest_name(self) -> str:
         """The end of the warning about a missing collection: the nearest one, or the nearest database."""
-        with self._translated():
-            names = await self.database.list_collection_names(authorizedCollections=True)
-        if names:
+        if names := await self.names():
             return _suggestion(self.collection.name, names)
         with suppress(errors.PyMongoError):  # the user may not be allowed to ask
             names = [name for name in await self.client.list_database_names() if name != self.database.name]
@@ -184,6 +236,10 @@ class Source:
     ) -> AsyncGenerator[bytes, None]:
         """The query's documents, as raw BSON. The next batch is fetched while the caller works."""
         cursor: Any
+        session = None
+        if self._after:
+            session = await self.client.start_session(causal_consistency=True)
+            session.advance_operation_time(self._after)
         if query.pipeline is None:
             cursor = self.collection.find_raw_batches(
                 query.filter,
@@ -191,13 +247,14 @@ class Source:
                 limit=query.limit,
                 batch_size=batch_size,
                 sort=sort,
+                session=session,
                 **self._budget("max_time_ms"),
             )
         else:
             more = {"$sort": sort, "$limit": query.limit, "$project": query.projection}
             stages = [*query.pipeline, *({name: value} for name, value in more.items() if value)]
             cursor = self.collection.aggregate_raw_batches(
-                stages, batchSize=batch_size, allowDiskUse=True, **self._budget()
+                stages, batchSize=batch_size, allowDiskUse=True, session=session, **self._budget()
             )
 
         async def fetch() -> bytes | None:
@@ -221,8 +278,38 @@ class Source:
                 await asyncio.gather(ahead, return_exceptions=True)
             with suppress(errors.PyMongoError):
                 await cursor.close()
+            if session:
+                await session.end_session()
 
     async def documents(self, query: Query, sort: Document | None = None) -> AsyncIterator[RawBSONDocument]:
         async for raw in self.batches(query, 10_000, sort):
             for document in bson.decode_iter(raw, RAW):
                 yield document
+
+    async def watch(
+        self, stages: list[Document], whole_database: bool, batch_size: int, wait: float
+    ) -> AsyncGenerator[tuple[bytes, Document], None]:
+        """Run a change stream. Gives each batch of events as raw BSON, with the resume token of its end.
+
+        The first batch comes at once, and the others within `wait` seconds. PyMongo's own change stream
+        decodes each event, and does not tell where a batch ends, so this reaches into its cursor.
+        """
+        owner: Any = self.database if whole_database else self.collection
+        watched = owner.delegate.with_options(codec_options=RAW, read_concern=_MAJORITY)
+        options = {"batchSize": batch_size, "maxAwaitTimeMS": round(wait * 1000)}
+        with self._translated(), ThreadPoolExecutor(1) as thread:  # so that closing waits for a read
+
+            async def call(function: Callable[[], T]) -> T:
+                return await asyncio.wrap_future(thread.submit(function))
+
+            cursor = await call(lambda: watched.aggregate(stages, **options))
+            try:
+                while True:
+                    events = b"".join([event.raw for event in cursor._data])
+                    cursor._data.clear()
+                    yield events, cursor._post_batch_resume_token
+                    if not cursor.alive:
+                        return
+                    await call(cursor._refresh)
+            finally:
+                await call(cursor.close)

@@ -5,50 +5,29 @@ The rows need no key for that: they are matched by a hash of their `_extra`.
 
 import json
 import re
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from typing import Any, NamedTuple
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any
 
 import bson
 from bson import json_util
 from bson.codec_options import DatetimeConversion
 from bson.errors import BSONError
 
+from tokenbus.consumers.mongo.decode.json_text import Member, members_of
 from tokenbus.consumers.mongo.decode.rows import Encoder, Tally
 from tokenbus.consumers.mongo.decode.scan import Batch
+from tokenbus.consumers.mongo.decode.spool import Spool
 from tokenbus.consumers.mongo.schema.columns import EXTRA, Column, Declared, Layout, Schema
 from tokenbus.consumers.mongo.targets.base import Table, Target
-from tokenbus.consumers.mongo.targets.catalog import Run
 from tokenbus.consumers.mongo.targets.row_security import NEEDS, require_all_rows
+from tokenbus.consumers.mongo.targets.state import Run
 from tokenbus.contracts.errors import DataError
 
 _BATCH_BYTES = 1 << 20
 _SCALARS = {"$oid", "$date", "$numberDecimal", "$numberDouble", "$binary"}
 _OPTIONS = json_util.RELAXED_JSON_OPTIONS.with_options(datetime_conversion=DatetimeConversion.DATETIME_MS)
-_NAME_FOLLOWS = re.compile(r'\s*[{,]\s*(?=")')
-_COLON = re.compile(r"\s*:\s*")
-_END = re.compile(r"\s*}\s*")
-_decode = json.JSONDecoder().raw_decode
-
-
-class _Member(NamedTuple):
-    name: str
-    value: Any
-    text: str  # the name and the value, as they were written
-
-
-def _members(extra: str) -> list[_Member]:
-    """The members of a JSON object, with any repeated names. Other text has none."""
-    members, at = [], 0
-    with suppress(ValueError):
-        while begin := _NAME_FOLLOWS.match(extra, at):
-            name, at = _decode(extra, begin.end())
-            if not (colon := _COLON.match(extra, at)):
-                break
-            value, at = _decode(extra, colon.end())
-            members.append(_Member(name, value, extra[begin.end() : at]))
-    return members if _END.fullmatch(extra, at) else []
 
 
 def _bson_value(value: Any) -> Any:
@@ -62,7 +41,7 @@ def _bson_value(value: Any) -> Any:
     return value
 
 
-def _movable(members: list[_Member]) -> dict[str, _Member]:
+def _movable(members: list[Member]) -> dict[str, Member]:
     """The first member of each name, unless it is invalid UTF-8, which no column holds."""
     first = {member.name: member for member in reversed(members)}
     return {
@@ -87,7 +66,10 @@ def _batches(documents: Iterable[dict[str, Any]]) -> Iterator[bytes]:
 class Backfill:
     """`widen` comes while the columns are settled, `prepare` once they exist, and `move` with the rows."""
 
-    def __init__(self, target: Target, run: Run, schema: Schema, done: Iterable[str]) -> None:
+    def __init__(
+        self, target: Target, run: Run, schema: Schema, done: Iterable[str], keeps_rows: bool
+    ) -> None:
+        self._keeps_rows = keeps_rows
         self._target, self._run, self._schema = target, run, schema
         self.done = set(done).intersection(schema.before)
         """The fields that need no looking for in `_extra`, once this run is published."""
@@ -101,7 +83,7 @@ class Backfill:
         """Look for these fields in `_extra`, and widen their columns for the values that it holds."""
         schema, table = self._schema, self._run.table
         extra = schema.existing.get(EXTRA)
-        if self._run.mode == "replace" or not extra or extra.type not in ("json", "text"):
+        if not self._keeps_rows or not extra or extra.type not in ("json", "text"):
             self.done.update(schema.columns)
             return
         self._rules = {label: rule for label, rule in rules.items() if label not in self.done}
@@ -112,7 +94,7 @@ class Backfill:
         elif self._target.restricted(table, NEEDS["upsert"]):
             return  # an append that adds no column splits no field, and needs no right to update
         self._survey()
-        schema.hold(self.tally.kinds, self._rules)
+        schema.hold(self.tally.kinds, self._rules, usual=self.tally.usual_types)
         self.done.update(self._rules)
 
     def _survey(self) -> None:
@@ -130,7 +112,7 @@ class Backfill:
             for key_text, text, *is_null in target.stream(sql):
                 values = {
                     label: _bson_value(member.value)
-                    for label, member in _movable(_members(text)).items()
+                    for label, member in _movable(members_of(text)).items()
                     if label in rules and (label not in position or is_null[position[label]])
                 }
                 if values:
@@ -158,14 +140,15 @@ class Backfill:
     def _move(self, label: str) -> int:
         target, (stage, (hashed, rest, column)) = self._target, self._stage(label)
         rules = {each.label: Declared((each.label,), None) for each in (hashed, rest)}
-        encoder = Encoder(type(target), Layout((hashed, rest, column), rules | {label: self._rules[label]}))
+        layout = Layout((hashed, rest, column), rules | {label: self._rules[label]})
+        encoder = Encoder(type(target), replace(layout, keeps_types=self._schema.shaping.keeps_types))
         # A connection cannot write while it reads, so the documents wait in a file.
-        with tempfile.TemporaryFile() as spool:
-            sizes = [spool.write(batch) for batch in _batches(self._documents(column, hashed, rest))]
-            spool.seek(0)
-            for size in sizes:
+        with closing(Spool()) as spool:
+            for batch in _batches(self._documents(column, hashed, rest)):
+                spool.add(batch)
+            for batch in spool:
                 try:
-                    rows, _ = encoder.stage(Batch(spool.read(size)))
+                    rows, _ = encoder.stage(Batch(batch))
                 except DataError as error:
                     raise DataError(f"an earlier import left a value in {EXTRA}: {error}") from None
                 target.write(stage, rows)
@@ -185,7 +168,7 @@ class Backfill:
             f"FROM {target.sql(self._run.table)} WHERE {self._may_hold(column)} GROUP BY 1"
         )
         for digest, key_text, text in target.stream(sql):
-            members = _members(text)
+            members = members_of(text)
             if moved := _movable(members).get(column.label):
                 others = [member.text for member in members if member is not moved]
                 yield {

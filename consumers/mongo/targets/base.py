@@ -42,6 +42,12 @@ class Rows(NamedTuple):
     size: int
     types: list[ColumnType]
     columns: list[list[Piece]]
+    jsonb: frozenset[int] = frozenset()  # the positions of the columns that are PostgreSQL's jsonb
+
+    @classmethod
+    def of(cls, size: int, columns: "Sequence[Column]", pieces: list[list[Piece]]) -> "Rows":
+        jsonb = frozenset(at for at, column in enumerate(columns) if column.jsonb and column.type == "json")
+        return cls(size, [column.type for column in columns], pieces, jsonb)
 
     def between(self, begin: int, end: int) -> "Rows":
         columns: list[list[Piece]] = []
@@ -50,7 +56,7 @@ class Rows(NamedTuple):
             columns.append(
                 [Piece(rows[at] - begin, values.take(vector, at)) for (rows, vector), at in chosen if len(at)]
             )
-        return Rows(min(end, self.size) - begin, self.types, columns)
+        return self._replace(size=min(end, self.size) - begin, columns=columns)
 
     def lists(self, convert: Callable[[ColumnType, Vector], list[Any]], null: Any) -> list[list[Any]]:
         columns = []
@@ -95,6 +101,8 @@ class Target(ABC):
     reserved: ClassVar[tuple[str, ...]] = ()
     max_columns: ClassVar[int] = 1000
     max_filled_columns: ClassVar[int] = 1000  # as many as surely fit into one row
+    has_jsonb: ClassVar[bool] = False
+    compares_decimals: ClassVar[bool] = True  # as numbers
     holds_nul: ClassVar[bool] = True
     holds_nan: ClassVar[bool] = False
     holds_infinity: ClassVar[bool] = True
@@ -108,7 +116,7 @@ class Target(ABC):
     def __init__(self, db: Connection) -> None:
         self.db = db
 
-    def run(self, sql: str) -> CursorResult[Any]:
+    def run(self, sql: str) -> CursorResult[*tuple[Any, ...]]:
         """Run a statement without parameters, in which `%` and `:` are ordinary characters."""
         return self.db.exec_driver_sql(sql, execution_options={"no_parameters": True})
 
@@ -141,8 +149,11 @@ class Target(ABC):
     def names(self, columns: "Iterable[Column]") -> str:
         return ", ".join(self.quote(column.name) for column in columns)
 
+    def sql_type(self, column: "Column") -> str:
+        return "jsonb" if column.jsonb and column.type == "json" else self.types[column.type]
+
     def definition(self, column: "Column") -> str:
-        return f"{self.quote(column.name)} {self.types[column.type]}"
+        return f"{self.quote(column.name)} {self.sql_type(column)}"
 
     def create(self, table: Table, columns: "Iterable[Column]") -> None:
         """A staging table."""
@@ -191,6 +202,30 @@ class Target(ABC):
     def delete(self, table: Table, where: str) -> int:
         """Delete the rows `t` that meet a condition, and count them."""
         return self.run(f"DELETE FROM {self.sql(table)} AS t WHERE {where}").rowcount
+
+    def set(self, table: Table, assignments: dict[str, str], where: str) -> int:
+        """Set columns of the rows `t` that meet a condition, and count them."""
+        sets = ", ".join(f"{self.quote(name)} = {value}" for name, value in assignments.items())
+        return self.run(f"UPDATE {self.strictly} {self.sql(table)} AS t SET {sets} WHERE {where}").rowcount
+
+    def analyze(self, table: Table, key: "Column") -> None:  # noqa: B027
+        """Let the planner know the table's size and keys, or it might scan what it could look up."""
+
+    def allow_lookups(self, stage: Table, key: "Column", name: str) -> None:
+        """Make it cheap to look for each row of another table in a staging table."""
+        self.index(stage, key, name)
+
+    def differs(self, column: "Column") -> str:
+        """SQL for: the column of the table's row `t` has another value than that of the staged row `s`."""
+        name = self.quote(column.name)
+        old, new = f"t.{name}", self.assign(f"s.{name}", column)
+        if column.type == "json" or (column.type == "text" and column.limits):
+            old, new = self.bytewise(old), self.bytewise(new)
+        return self.distinct(old, new)
+
+    def respelled(self, text: str, column: "Column") -> str:
+        """A staged text, as `spelled` gives it once it is in the column."""
+        return text
 
     def assign(self, value: str, column: "Column") -> str:
         """A staged value, as it is written to the table's column."""
@@ -274,3 +309,27 @@ class Target(ABC):
     @abstractmethod
     def same(self, table: Table, column: "Column") -> str:
         """SQL for: the column is exactly equal in the table's row `t` and the staged row `s`."""
+
+    @abstractmethod
+    def reading(self) -> AbstractContextManager[None]:
+        """A context for queries that change nothing and keep no writer waiting for a lock of ours."""
+
+    @abstractmethod
+    def delete_matching(self, table: Table, source: Table, match: str) -> int:
+        """Delete the rows `t` that match a row `s` of the source, by the table's index, and count them."""
+
+    @abstractmethod
+    def distinct(self, first: str, second: str) -> str:
+        """SQL for: the values differ, where NULL is a value."""
+
+    @abstractmethod
+    def bytewise(self, text: str) -> str:
+        """SQL for the text, compared by its bytes in UTF-8."""
+
+    @abstractmethod
+    def literal(self, type_: ColumnType, text: str) -> str:
+        """SQL for a value that is given as a text column would hold it. Text stays text."""
+
+    @abstractmethod
+    def spelled(self, column: "Column") -> str:
+        """SQL for a column's value as a text column would hold it, whoever made the column."""

@@ -1,109 +1,36 @@
-"""What imports keep in the target database: each table's columns and marks, and each unfinished run."""
+"""What imports keep in the target database: each table's columns, marks and position, and each run."""
 
-import hashlib
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
 import sqlalchemy as sa
+from sqlalchemy.exc import DBAPIError
 
-from tokenbus.consumers.mongo.decode.rows import Tally
-from tokenbus.consumers.mongo.schema.columns import Column, Layout
+from tokenbus.backends.sql import Database
+from tokenbus.consumers.mongo.targets import target_for
 from tokenbus.consumers.mongo.targets.base import Table, Target
 from tokenbus.consumers.mongo.targets.records import RECORDS
+from tokenbus.consumers.mongo.targets.state import History, Loaded, Part, Plan, Position, Run, digest
 from tokenbus.contracts.errors import DataError
-from tokenbus.contracts.mongo import Mode
+from tokenbus.contracts.mongo import STALE_SECONDS
 
 T = TypeVar("T")
 
-FORMAT = 1
+FORMAT = 2
+LEASE_SECONDS = 60
+"""How long a run that no engine resumes holds its table after its last heartbeat."""
 _ABANDONED_SECONDS = 30 * 86_400  # for runs of other ledgers, which cannot be asked
 _PIECE_BYTES = 1 << 20  # well below MySQL's largest statement
-
-
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(msgspec.json.encode(parts, order="deterministic")).hexdigest()[:16]
 
 
 def _readable(format_: int, body: bytes) -> bytes:
     if format_ > FORMAT:
         raise DataError(f"{RECORDS.name} was written by a newer Tokenbus; upgrade this one")
     return body
-
-
-@dataclass
-class History:
-    """What earlier imports have left of a table."""
-
-    columns: list[Column] = field(default_factory=list)
-    marks: dict[str, str] = field(default_factory=dict)  # by query
-    written: float = 0  # when the newest run that was published began
-    replaced: float = 0  # the same, among those that replaced the rows
-    backfilled: list[str] = field(default_factory=list)  # labels whose values have been taken out of `_extra`
-    selections: list[str] = field(default_factory=list)  # up to two of the `Part.selection`s of its rows
-
-
-@dataclass
-class Run:
-    """All imports into one table under one scope."""
-
-    id: str
-    table: Table
-    scope: str
-    ledger: str
-    began: float
-    mode: Mode
-    shared: dict[str, str]  # the variables that are the same in all its parts, each with a digest
-    summary: dict[str, Any] | None = None  # set when it has ended
-    renaming: str | None = None  # it has not ended while this table exists
-
-    @property
-    def prefix(self) -> str:
-        return f"tokenbus_stage_{self.id}_"
-
-    def stage(self, name: str) -> Table:
-        return self.table.beside(self.prefix + name)
-
-
-@dataclass(frozen=True)
-class Part:
-    """One import of a run."""
-
-    id: str
-    layout: Layout
-    planned: float
-    ranges: int
-    source: str
-    missing: bool
-    unique: bool  # two of its documents with one `_id` are the same document
-    query: str  # a digest
-    mark: str | None
-    partial: bool  # it read from a mark
-    time_limit: float | None
-    selection: str = ""  # a digest of the collection and the filter or pipeline
-
-    @property
-    def stage(self) -> str:
-        return digest(
-            [(c.name, c.label, c.type, c.limits) for c in self.layout.columns],
-            self.layout.key,
-            self.layout.key_family,
-        )
-
-
-@dataclass(frozen=True)
-class Loaded:
-    """What one load has done."""
-
-    part: str
-    staged: int
-    aside: int
-    tally: Tally
-    shared_id: str | None = None  # an `_id` that a document outside the query has too, on another shard
-    reading: tuple[float, float] | None = None  # when it began and ended
 
 
 class Catalog:
@@ -147,22 +74,74 @@ class Catalog:
     def _get(self, type_: type[T], kind: str, owner: str) -> Iterator[T]:
         return (msgspec.json.decode(body, type=type_) for _, body in self._bodies(kind, owner))
 
+    def _all(self, type_: type[T], *conditions: sa.ColumnElement[bool]) -> list[T]:
+        rows = self._db.execute(sa.select(RECORDS.c.format, RECORDS.c.body).where(*conditions)).all()
+        return [msgspec.json.decode(_readable(*row), type=type_) for row in rows]
+
     def history(self, table: Table) -> History:
         return next(self._get(History, "table", digest(self.target.canonical(table))), History())
 
     def save_history(self, table: Table, history: History) -> None:
         self._put("table", digest(self.target.canonical(table)), "history", history)
 
+    def position(self, table: Table) -> Position | None:
+        return next(self._get(Position, "sync", digest(self.target.canonical(table))), None)
+
+    def positions(self, importer: str) -> list[Position]:
+        """Those of all tables that one collection or pattern is synced to."""
+        return self._all(Position, RECORDS.c.kind == "sync", RECORDS.c.name == importer)
+
+    def set_position(self, table: Table, position: Position | None) -> None:
+        owner = digest(self.target.canonical(table))
+        if self.position(table):  # on MySQL, deleting nothing would lock a gap that others insert into
+            self._db.execute(RECORDS.delete().where(*self._where("sync", owner)))
+        if position:
+            self._add("sync", owner, position.importer, msgspec.json.encode(position))
+
+    def move_position(self, table: Table, old: Position, new: Position) -> bool:
+        """Replace a position. False if another import has changed it."""
+        mine = self._where("sync", digest(self.target.canonical(table)))
+        update = RECORDS.update().where(*mine, RECORDS.c.body == msgspec.json.encode(old))
+        return bool(self._db.execute(update.values(body=msgspec.json.encode(new))).rowcount)
+
     def run(self, id_: str) -> Run | None:
         return next(self._get(Run, "run", id_), None)
 
     def runs(self) -> list[Run]:
         """A newer release's run is refused, not passed over: it may be filling the same table."""
-        rows = self._db.execute(sa.select(RECORDS.c.format, RECORDS.c.body).where(RECORDS.c.kind == "run"))
-        return [msgspec.json.decode(_readable(*row), type=Run) for row in rows.all()]
+        return self._all(Run, RECORDS.c.kind == "run")
+
+    def rivals(self, run: Run) -> list[Run]:
+        """The other runs on the same table that have not ended."""
+        same = self.target.canonical
+        others = (other for other in self.runs() if other.id != run.id and other.summary is None)
+        return [other for other in others if same(other.table) == same(run.table)]
 
     def save_run(self, run: Run) -> None:
-        self._put("run", run.id, run.ledger, run)
+        self._put("run", run.id, run.ledger, run, seconds=time.time())
+
+    def renew(self, ledger: str) -> None:
+        """Record a heartbeat for each run of a ledger."""
+        mine = self._db.scalars(
+            sa.select(RECORDS.c.owner).where(RECORDS.c.kind == "run", RECORDS.c.name == ledger)
+        )
+        update = RECORDS.update().where(RECORDS.c.kind == "run", RECORDS.c.owner.in_(mine.all()))
+        self._db.execute(update.values(seconds=time.time()))
+
+    def is_at_work(self, run: Run) -> bool:
+        """Tell from its traces whether a run goes on, for when its ledger cannot be asked."""
+        if run.process and run.process.has_ended:
+            return False
+        heard = self._db.scalar(sa.select(RECORDS.c.seconds).where(*self._where("run", run.id))) or run.began
+        heard = max([heard, *(loaded.reading[1] for loaded in self.loads(run) if loaded.reading)])
+        return time.time() - heard < (LEASE_SECONDS if run.is_leased else STALE_SECONDS)
+
+    def plan(self, run: str, part: str) -> Plan | None:
+        plans = (body for _, body in self._bodies("plan", run, part))
+        return next((msgspec.json.decode(body, type=Plan) for body in plans), None)
+
+    def save_plan(self, plan: Plan) -> None:
+        self._put("plan", plan.run.id, plan.part.id, plan)
 
     def parts(self, run: Run) -> list[Part]:
         return sorted(self._get(Part, "part", run.id), key=lambda part: part.planned)
@@ -199,21 +178,51 @@ class Catalog:
         if pieces:
             yield b"".join(pieces)
 
+    def drop_stages(self, run: Run) -> None:
+        for each in run.tables:
+            for name in self.target.tables(each.table.schema, each.prefix):
+                self.target.drop(each.table.beside(name))
+
     def clear(self, run: Run, *more: str) -> None:
         """Drop the run's staging tables and records. Its own record stays, unless `more` names it."""
-        for name in self.target.tables(run.table.schema, run.prefix):
-            self.target.drop(run.table.beside(name))
-        kinds = ("part", "load", "aside", *more)
-        self._db.execute(RECORDS.delete().where(RECORDS.c.kind.in_(kinds), RECORDS.c.owner == run.id))
+        self.drop_stages(run)
+        kinds, owners = ("plan", "part", "load", "aside", *more), [each.id for each in run.tables]
+        self._db.execute(RECORDS.delete().where(RECORDS.c.kind.in_(kinds), RECORDS.c.owner.in_(owners)))
 
     def sweep(self, ledger: str, is_open: Callable[[str], bool]) -> None:
         """Remove what is left of runs that have ended."""
         is_open = cache(is_open)  # a fan-out may have a run for each of many tables
         for run in self.runs():
-            ended = (
-                not is_open(run.scope)
-                if run.ledger == ledger
-                else time.time() - run.began > _ABANDONED_SECONDS
-            )
+            if run.ledger == ledger:
+                ended = not is_open(run.scope)
+            elif run.is_leased:
+                ended = not self.is_at_work(run)
+            else:
+                ended = time.time() - run.began > _ABANDONED_SECONDS
             if ended:
                 self.clear(run, "run")
+
+
+@contextmanager
+def refusals(database: Database) -> Iterator[None]:
+    """Tell the database's refusals in its own words, without the statement or a traceback."""
+    driver_error: type[Exception] = database.engine.dialect.loaded_dbapi.Error
+    try:
+        yield
+    except (DBAPIError, driver_error) as error:
+        cause = error.orig if isinstance(error, DBAPIError) else error
+        text = " ".join(str(cause).split())[:500]
+        raise database.outage(error) or DataError(f"the target database refused the import: {text}") from None
+
+
+@contextmanager
+def connected(database: Database) -> Iterator[Catalog]:
+    with refusals(database), database.engine.connect() as db:
+        yield Catalog(target_for(db.dialect.name)(db))
+
+
+@contextmanager
+def locked(database: Database, table: Table | None = None) -> Iterator[Catalog]:
+    """A transaction that no other on this table runs beside; with no table, on the list of runs."""
+    with connected(database) as catalog, catalog.target.locked(digest(table) if table else "catalog"):
+        yield catalog

@@ -3,17 +3,28 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
 from tokenbus.consumers.mongo.decode.rows import Encoder, Tally, labels
 from tokenbus.consumers.mongo.decode.scan import Batch
-from tokenbus.consumers.mongo.schema.columns import EXTRA, KEY_TYPE, Column, Declared, Layout, Schema
+from tokenbus.consumers.mongo.decode.values import wider
+from tokenbus.consumers.mongo.schema.columns import EXTRA, Column, Declared, Layout, Schema
 from tokenbus.consumers.mongo.sources.server import time_is_up
 from tokenbus.consumers.mongo.targets.backfill import Backfill
 from tokenbus.consumers.mongo.targets.base import Table
-from tokenbus.consumers.mongo.targets.catalog import Catalog, Part, Run
+from tokenbus.consumers.mongo.targets.catalog import Catalog
+from tokenbus.consumers.mongo.targets.state import Loaded, Part, Run
 from tokenbus.contracts.errors import DataError
 
-_WIDER = {("integer", "float"), ("integer", "decimal"), ("float", "decimal")}
+
+class Staged(Protocol):
+    """Where the records of a run's loads are: in the catalog, or with a batch of changes."""
+
+    def parts(self, run: Run) -> list[Part]: ...
+
+    def loads(self, run: Run) -> Iterable[Loaded]: ...
+
+    def aside(self, run: Run, part: Part) -> Iterable[bytes]: ...
 
 
 @dataclass
@@ -25,22 +36,24 @@ class Incoming:
     key: Column | None
     rows: int
     tally: Tally
+    key_type: str | None = None  # the column that tells keys of several types apart
 
     def has(self, name: str) -> bool:
         return any(column.name == name for column in self.columns)
 
 
 class Gathering:
-    def __init__(self, catalog: Catalog, run: Run, parts: list[Part], schema: Schema) -> None:
+    def __init__(self, catalog: Catalog, staged: Staged, run: Run, schema: Schema) -> None:
         self.catalog, self.target, self.run, self.schema = catalog, catalog.target, run, schema
-        self.parts = parts
+        self.staged = staged
+        self.parts = parts = staged.parts(run)
         self.tallies = {part.id: Tally() for part in parts}
         self.loads: Counter[str] = Counter()
         self.aside: Counter[str] = Counter()
         self.rows = 0
         self.shared_id: str | None = None
         self.readings: list[tuple[float, float]] = []
-        for loaded in catalog.loads(run):
+        for loaded in staged.loads(run):
             self.tallies[loaded.part].merge(loaded.tally)
             self.loads[loaded.part] += 1
             self.aside[loaded.part] += loaded.aside
@@ -54,19 +67,24 @@ class Gathering:
     def complete(self) -> bool:
         return all(self.loads[part.id] == part.ranges for part in self.parts)
 
-    def gather(self, backfill: Backfill) -> Incoming:
+    def gather(self, backfill: Backfill, parent_key: Column | None = None) -> Incoming:
+        """A child table's key gets the type of `parent_key`, so that the two can be joined."""
         for part in self.parts:
             if part.time_limit and self.catalog.seconds(self.run, part.id) > part.time_limit:
                 raise time_is_up(part.time_limit)
         tally, extra = self._widen(backfill)
+        if parent_key:
+            self.schema.hold({"_id": parent_key.kinds}, {})
         layouts = [self._layout(part) for part in self.parts]
         columns = list({c.name: c for layout in layouts for c in layout.columns}.values())
         keys = {layout.key for layout in layouts}
         key = keys.pop() if len(keys) == 1 else None
-        existing = self.schema.existing
-        mixed = key and len(key.families) > 1 and (self.run.mode == "upsert" or not self._fixed(key))
-        if key and (KEY_TYPE in existing or mixed):
-            columns.append(self.schema.helper(KEY_TYPE))
+        existing, key_type = self.schema.existing, self.run.shaping.key_type
+        mixed = key and len(key.families) > 1 and (self.run.is_keyed or not self._fixed(key))
+        if typed := bool(key and (key_type in existing or mixed)):
+            columns.append(self.schema.helper(key_type))
+        if self.run.shaping.soft_deletes:
+            columns.append(self.schema.deleted_at())
         # A row that is written anew keeps no stale `_extra`, unless that may hold fields which were not read.
         own = EXTRA in existing and any(len(each.columns) == len(self.schema.columns) for each in layouts)
         if extra or (own and existing[EXTRA].type in ("json", "text")):
@@ -76,14 +94,14 @@ class Gathering:
             encoder = Encoder(type(self.target), layout)
             for batch in self._batches(part):
                 self.target.write(table, encoder.complete(Batch(batch), columns))
-        return Incoming(table, columns, key, self.rows, tally)
+        return Incoming(table, columns, key, self.rows, tally, key_type if typed else None)
 
     def _fixed(self, key: Column) -> bool:
         rules = [part.layout.declared.get(key.label) for part in self.parts]
         return bool(key.limits) or any(rule and rule.type for rule in rules)
 
     def _batches(self, part: Part) -> Iterable[bytes]:
-        return self.catalog.aside(self.run, part) if self.aside[part.id] else ()
+        return self.staged.aside(self.run, part) if self.aside[part.id] else ()
 
     def _layout(self, part: Part) -> Layout:
         return self.schema.layout(part.layout.declared)
@@ -94,7 +112,7 @@ class Gathering:
         self._add_columns()
         surveys, extra = self._survey_aside()
         for part in self.parts:
-            schema.hold(surveys[part.id].kinds, part.layout.declared)
+            schema.hold(surveys[part.id].kinds, part.layout.declared, usual=surveys[part.id].usual_types)
         if schema.full:  # the values that found no room are now known to go into `_extra`
             surveys, extra = self._survey_aside()
         for part in self.parts:
@@ -109,7 +127,7 @@ class Gathering:
         schema = self.schema
         for part in self.parts:
             expected = {column.label: column.type for column in part.layout.columns}
-            schema.add(expected, needed=bool(part.layout.declared))
+            schema.add(expected, declared=bool(part.layout.declared))
         for part in self.parts:
             if schema.has_free_columns and not part.layout.declared:
                 for batch in self._batches(part):
@@ -144,7 +162,7 @@ class Gathering:
 
     def _one_table(self, columns: list[Column]) -> tuple[Table, list[Column]]:
         """A table with every staged row, and its columns in their order."""
-        target = self.target
+        target, key_type = self.target, self.run.shaping.key_type
         stages: dict[str, list[Part]] = {}
         for part in self.parts:
             stages.setdefault(part.stage, []).append(part)
@@ -154,7 +172,7 @@ class Gathering:
         added = list(shapes.values())
         # The usual case, in which no row is written again. A crash must undo a change in place.
         repeatable = target.transactional_ddl or not (added or self.aside.total())
-        if len(stages) == 1 and all(kept) and repeatable and all(column.name != KEY_TYPE for column in added):
+        if len(stages) == 1 and all(kept) and repeatable and all(column.name != key_type for column in added):
             for column in added:
                 target.add(self.run.stage(first.stage), column)
             return self.run.stage(first.stage), [column for column in kept if column] + added
@@ -176,14 +194,13 @@ class Gathering:
                     f'the imports into "{self.run.table.name}" bring more fields than a table has room for; '
                     "declare the columns"
                 )
-            widens = old.type == new.type or new.type == "text" or (old.type, new.type) in _WIDER
-            if not widens or (new.limits and new.limits != old.limits):
+            if wider(old.type, new.type) != new.type or (new.limits and new.limits != old.limits):
                 raise DataError(
                     f'the column "{new.name}" was changed during the import; cancel it, and run it again'
                 )
             values[new.name] = target.cast(target.quote(old.name), old.type, new.type)
-        if layout.key and layout.key_family and any(column.name == KEY_TYPE for column in columns):
-            values[KEY_TYPE] = (
+        if layout.key and layout.key_family and any(column.name == layout.key_type for column in columns):
+            values[layout.key_type] = (
                 f"CASE WHEN {target.quote(layout.key.name)} IS NOT NULL THEN '{layout.key_family}' END"
             )
         values = values or {columns[0].name: "NULL"}

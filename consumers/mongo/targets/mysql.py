@@ -127,6 +127,13 @@ class MySQL(Target):
                 self.run(f"DO RELEASE_LOCK('{name}')")
                 self.db.commit()
 
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        with self.db.begin():
+            self.run("SET @tokenbus_zone = @@time_zone, time_zone = '+00:00'")
+            yield
+            self.run("SET time_zone = @tokenbus_zone")
+
     def locate(self, schema: str | None, name: str) -> Table:
         current, folded = self.ask("SELECT DATABASE(), @@lower_case_table_names")[0]
         if not current:
@@ -270,19 +277,7 @@ class MySQL(Target):
     def cast(self, value: str, old: ColumnType, new: ColumnType) -> str:
         if old == new or old in ("json", "uuid", "text"):
             return value
-        if new != "text":
-            return f"CAST({value} AS {self.types[new]})"
-        text = f"CAST({value} AS CHAR CHARACTER SET utf8mb4)"
-        if old == "float":  # whole numbers are spelled as integers
-            real = f"({value} + 0e0)"  # the column may be text by now, which would be compared as a decimal
-            whole = f"ABS({real}) >= 1e15 AND ABS({real}) < 1e16 AND {real} = FLOOR({real})"
-            return f"IF({whole} OR {real} = 0, CAST(CAST({real} AS SIGNED) AS CHAR), {text})"
-        return {
-            "boolean": f"CASE {value} WHEN 1 THEN 'true' WHEN 0 THEN 'false' END",
-            "decimal": f"TRIM(TRAILING '.' FROM TRIM(TRAILING '0' FROM {text}))",
-            "timestamp": f"CONCAT(REPLACE({text}, ' ', 'T'), 'Z')",
-            "binary": f"LOWER(HEX({value}))",
-        }.get(old, text)
+        return mysql_types.as_text(value, old) if new == "text" else f"CAST({value} AS {self.types[new]})"
 
     def _indexes(self, table: Table, column: Column) -> list[str]:
         sql = f"SELECT index_name FROM information_schema.statistics WHERE {_HERE} AND seq_in_index = 1"
@@ -359,8 +354,32 @@ class MySQL(Target):
             t=table.name,
             c=column.name,
         )[0]
-        exact = self._collation.split()[-1]
         return (
             f"t.{name} = CONVERT(s.{name} USING {charset}) COLLATE {collation} "
-            f"AND CONVERT(t.{name} USING utf8mb4) COLLATE {exact} = s.{name}"
+            f"AND {self.bytewise(f't.{name}')} = s.{name}"
         )
+
+    def delete_matching(self, table: Table, source: Table, match: str) -> int:
+        return self.run(
+            f"DELETE t FROM {self.sql(source)} AS s JOIN {self.sql(table)} AS t ON {match}"
+        ).rowcount
+
+    def distinct(self, first: str, second: str) -> str:
+        return f"NOT ({first} <=> {second})"
+
+    def bytewise(self, text: str) -> str:
+        return f"CONVERT({text} USING utf8mb4) COLLATE {self._collation.split()[-1]}"
+
+    def literal(self, type_: ColumnType, text: str) -> str:
+        if type_ in ("text", "uuid"):
+            return self.bytewise(f"x'{text.encode().hex()}'")
+        if type_ == "timestamp":
+            return f"'{text.removesuffix('Z')}'"
+        return text + "e0" if type_ == "float" and "e" not in text else text
+
+    def spelled(self, column: Column) -> str:
+        name = self.quote(column.name)
+        if column.type == "timestamp":
+            return f"REPLACE({self.cast(f'CAST({name} AS datetime(6))', 'timestamp', 'text')}, '000Z', 'Z')"
+        widened = {"decimal": f"CAST({name} AS {self.types['decimal']})", "float": f"({name} + 0e0)"}
+        return self.cast(widened.get(column.type, name), column.type, "text")

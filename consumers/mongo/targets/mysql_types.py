@@ -1,4 +1,4 @@
-"""What the column types of MySQL and MariaDB hold, and how much of a row they take."""
+"""What the column types of MySQL and MariaDB hold, how they are spelled, and how much of a row they take."""
 
 import re
 
@@ -81,3 +81,18 @@ def more_bytes(sql: str, octets: int | None, mariadb: bool) -> int:
     if mariadb and octets and octets <= 255 and re.match(r"(var)?(char|binary)\(", sql):
         return max(octets + 1 - _POINTER_BYTES, 0)
     return 0
+
+
+def as_text(value: str, old: ColumnType) -> str:
+    """SQL for a value as a text column holds it."""
+    text = f"CAST({value} AS CHAR CHARACTER SET utf8mb4)"
+    if old == "float":  # whole numbers are spelled as integers
+        real = f"({value} + 0e0)"  # the column may be text by now, which would be compared as a decimal
+        whole = f"ABS({real}) >= 1e15 AND ABS({real}) < 1e16 AND {real} = FLOOR({real})"
+        return f"IF({whole} OR {real} = 0, CAST(CAST({real} AS SIGNED) AS CHAR), {text})"
+    return {
+        "boolean": f"CASE {value} WHEN 1 THEN 'true' WHEN 0 THEN 'false' END",
+        "decimal": f"TRIM(TRAILING '.' FROM TRIM(TRAILING '0' FROM {text}))",
+        "timestamp": f"CONCAT(REPLACE({text}, ' ', 'T'), 'Z')",
+        "binary": f"LOWER(HEX({value}))",
+    }.get(old, text)

@@ -4,97 +4,28 @@ import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from decimal import Decimal
 from typing import Any, ClassVar
 
-import numpy as np
-from psycopg import postgres
-from psycopg.adapt import PyFormat
 from sqlalchemy.exc import NotSupportedError
 
-from tokenbus.consumers.mongo.decode.spans import EVERY, Array, Spans, is_rising, starts, window
 from tokenbus.consumers.mongo.decode.values import (
     FIRST_MS,
+    JSON_NUL,
     LAST_MS,
     Limits,
-    Vector,
-    microseconds,
-    short_decimals,
-    to_list,
 )
 from tokenbus.consumers.mongo.schema.columns import Column
 from tokenbus.consumers.mongo.targets.base import Command, Found, Reference, Rows, Table, Target
+from tokenbus.consumers.mongo.targets.postgresql_copy import copy_data
 from tokenbus.contracts.errors import DataError, UsageError
 from tokenbus.contracts.mongo import ColumnType
 
-_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
-_YEAR_2000_MS = 946_684_800_000
-_dump_decimal = postgres.adapters.get_dumper(Decimal, PyFormat.BINARY)(Decimal).dump
 _OID = (
     "(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace "
     "WHERE nspname = :s AND relname = :t)"
 )
+_SPELLINGS = "SET LOCAL TimeZone = 'UTC'; SET LOCAL extra_float_digits = 1"
 _POLICY_COMMANDS = {"SELECT": "r", "UPDATE": "w", "DELETE": "d"}
-
-
-def _dumped(numbers: list[Decimal]) -> Spans:
-    dumped: list[Any] = list(map(_dump_decimal, numbers))
-    return Spans.of(dumped)
-
-
-def _numerics(bits: Spans) -> Spans:
-    """Decimal128s as numerics: the count of base-10000 digits, the first one's place, sign, scale, digits."""
-    short, negative, digits, exponent = short_decimals(bits)
-    aligned = digits * 10 ** (exponent % 4)
-    head = [np.full(len(bits), 5), 4 + exponent // 4, negative * 0x4000, np.maximum(-exponent, 0)]
-    words = np.stack([*head, *(aligned // 10_000**place % 10_000 for place in range(4, -1, -1))], axis=1)
-    quick = Spans.even(words.astype(">i2").tobytes(), 18)
-    if not len(rest := np.flatnonzero(~short)):
-        return quick
-    slow = _dumped(to_list("decimal", bits[rest]))
-    quick.start[rest], quick.size[rest] = slow.start + len(quick.data), slow.size
-    return Spans(np.concatenate([quick.data, slow.data]), quick.start, quick.size)
-
-
-def _wire(type_: ColumnType, vector: Vector) -> Array | Spans:
-    if isinstance(vector, list):
-        return _dumped(vector)
-    if isinstance(vector, Spans):
-        return _numerics(vector) if type_ == "decimal" else vector
-    return microseconds(vector) - _YEAR_2000_MS * 1000 if type_ == "timestamp" else vector
-
-
-def copy_data(rows: Rows) -> Array:
-    """The rows in COPY's binary format: a count, then each value behind its length."""
-    columns = [
-        [
-            (EVERY if len(where) == rows.size and is_rising(where) else where, _wire(type_, vector))
-            for where, vector in pieces
-        ]
-        for type_, pieces in zip(rows.types, rows.columns, strict=True)
-    ]
-    sizes = np.full(rows.size, 2 + 4 * len(columns))
-    for where, data in (piece for pieces in columns for piece in pieces):
-        sizes[where] += data.size if isinstance(data, Spans) else data.itemsize
-    # All ones are both the length of a NULL and the end mark.
-    out = np.full(len(_HEADER) + int(sizes.sum()) + 2, 0xFF, np.uint8)
-    out[: len(_HEADER)] = np.frombuffer(_HEADER, np.uint8)
-    at = starts(sizes) + len(_HEADER)
-    window(out, ">i2")[at] = len(columns)
-    at += 2
-    lengths = window(out, ">i4")
-    for pieces in columns:
-        for where, data in pieces:
-            here = at[where]
-            size = data.size if isinstance(data, Spans) else data.itemsize
-            lengths[here] = size
-            if isinstance(data, Spans):
-                data.copy_to(out, here + 4)
-            else:
-                window(out, f">{data.dtype.kind}{size}")[here + 4] = data
-            at[where] = here + size
-        at += 4
-    return out
 
 
 def limits(sql: str, base: str, choices: list[str] | None) -> Limits:
@@ -114,7 +45,7 @@ def limits(sql: str, base: str, choices: list[str] | None) -> Limits:
     if name in ("character varying", "character"):
         return Limits(sql, "text", length=numbers[0] if numbers else None, padded=name == "character")
     if name == "jsonb":
-        return Limits(sql, "json", pattern=r"(?<!\\)(\\\\)*\\u0000")
+        return Limits(sql, "json", pattern=JSON_NUL)
     if name == "real":
         return Limits(sql, "float", single=True)
     for type_, spelled in PostgreSQL.types.items():
@@ -142,6 +73,7 @@ class PostgreSQL(Target):
     reserved = ("tableoid", "xmin", "cmin", "xmax", "cmax", "ctid")
     max_filled_columns = 320
     max_cells = 4_000_000
+    has_jsonb = True
     holds_nul = False
     holds_nan = True
     while_staged = "WITH (autovacuum_enabled = false)"  # or publishing would wait a second for its lock
@@ -159,10 +91,15 @@ class PostgreSQL(Target):
         number = int.from_bytes(hashlib.sha256(key.encode()).digest()[:7])
         with self.db.begin():
             self.run(
-                "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL TimeZone = 'UTC'; "
-                "SET LOCAL extra_float_digits = 1; SET LOCAL synchronous_commit = on; "
-                f"SELECT pg_advisory_xact_lock({number})"
+                f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {_SPELLINGS}; "
+                f"SET LOCAL synchronous_commit = on; SELECT pg_advisory_xact_lock({number})"
             )
+            yield
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        with self.db.begin():
+            self.run(_SPELLINGS)
             yield
 
     def locate(self, schema: str | None, name: str) -> Table:
@@ -306,11 +243,9 @@ class PostgreSQL(Target):
 
     def widen(self, table: Table, column: Column, note: Callable[[ColumnType | None], None]) -> None:
         name = self.quote(column.name)
-        using = self.cast(name, column.was or column.type, column.type)
+        using = f"CAST({self.cast(name, column.was or column.type, column.type)} AS {self.sql_type(column)})"
         try:
-            self.run(
-                f"ALTER TABLE {self.sql(table)} ALTER {name} TYPE {self.types[column.type]} USING {using}"
-            )
+            self.run(f"ALTER TABLE {self.sql(table)} ALTER {name} TYPE {self.sql_type(column)} USING {using}")
         except NotSupportedError as error:
             detail = getattr(error.orig, "diag").message_detail or error.orig  # noqa: B009
             raise DataError(
@@ -336,3 +271,33 @@ class PostgreSQL(Target):
         equal = f"t.{name} = {self.assign(f's.{name}', column)}"
         loose = column.limits and column.type == "text"  # citext, or a collation that ignores case
         return f'{equal} AND t.{name}::text = s.{name} COLLATE "C"' if loose else equal
+
+    def analyze(self, table: Table, key: Column) -> None:
+        self.run(f"ANALYZE {self.sql(table)} ({self.quote(key.name)})")
+
+    def allow_lookups(self, stage: Table, key: Column, name: str) -> None:
+        """A hash join needs no index."""
+
+    def delete_matching(self, table: Table, source: Table, match: str) -> int:
+        return self.run(
+            f"DELETE FROM {self.sql(table)} AS t USING {self.sql(source)} AS s WHERE {match}"
+        ).rowcount
+
+    def distinct(self, first: str, second: str) -> str:
+        return f"{first} IS DISTINCT FROM {second}"
+
+    def bytewise(self, text: str) -> str:
+        return f'CAST({text} AS text) COLLATE "C"'
+
+    def literal(self, type_: ColumnType, text: str) -> str:
+        return f"CAST(convert_from(decode('{text.encode().hex()}', 'hex'), 'UTF8') AS {self.types[type_]})"
+
+    def spelled(self, column: Column) -> str:
+        return self.cast(f"CAST({self.quote(column.name)} AS {self.types[column.type]})", column.type, "text")
+
+    def respelled(self, text: str, column: Column) -> str:
+        if not (column.limits and column.limits.element):
+            return text
+        return str(
+            self.run(f"SELECT CAST({self.assign(self.literal('text', text), column)} AS text)").scalar()
+        )

@@ -7,6 +7,8 @@ from tokenbus.contracts.mongo import Mode
 NEEDS: dict[Mode, tuple[Command, ...]] = {
     "replace": ("SELECT", "DELETE"),
     "upsert": ("SELECT", "UPDATE"),
+    "sync": ("SELECT", "UPDATE", "DELETE"),
+    "replace_where": ("SELECT", "DELETE"),
     "append": (),  # a row that a policy forbids is an error of the database's own
 }
 

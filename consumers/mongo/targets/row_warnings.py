@@ -2,8 +2,8 @@
 
 import time
 
-from tokenbus.consumers.mongo.summary import quoted
 from tokenbus.consumers.mongo.targets.gather import Gathering, Incoming
+from tokenbus.consumers.mongo.targets.summaries import quoted
 from tokenbus.contracts.mongo import STALE_SECONDS
 
 

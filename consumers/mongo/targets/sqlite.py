@@ -19,6 +19,7 @@ from tokenbus.contracts.errors import DataError, UsageError
 from tokenbus.contracts.mongo import ColumnType
 
 _AS_TEXT = frozenset({"date", "decimal", "json"})  # SQLite has no other way to hold these
+_SPELLED: list[tuple[str, ColumnType]] = [("real", "float"), ("blob", "binary")]  # unlike a CAST would
 _NAMED = (
     "SELECT type, name, sql FROM sqlite_master WHERE name = :t COLLATE NOCASE AND type IN ('table', 'view')"
 )
@@ -75,20 +76,34 @@ class SQLite(Target):
     }
 
     strictly = "OR ABORT"
+    compares_decimals = False
 
     @property
     def _driver(self) -> sqlite3.Connection:
         driver: Any = self.db.connection.driver_connection
         return driver  # type: ignore[no-any-return]
 
-    @contextmanager
-    def locked(self, key: str) -> Iterator[None]:
+    def _add_functions(self) -> None:
         driver = self._driver
         driver.create_function(
             "tokenbus_float_text", 1, lambda x: None if x is None else values.float_text(x)
         )
-        driver.create_function("tokenbus_real", 1, lambda x: None if x is None else _real(x))
+        driver.create_function(
+            "tokenbus_real", 1, lambda x: None if x is None else _real(x), deterministic=True
+        )
         driver.create_function("tokenbus_sha256", 1, _sha256, deterministic=True)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        self._add_functions()
+        self.db.execution_options(isolation_level="AUTOCOMMIT")  # a transaction would take the write lock
+        with self.db.begin():
+            yield
+
+    @contextmanager
+    def locked(self, key: str) -> Iterator[None]:
+        driver = self._driver
+        self._add_functions()
         # Rebuilding a table must neither cascade nor rewrite the views on it.
         settings = {"foreign_keys": 0, "legacy_alter_table": 1}
         before = {name: driver.execute(f"PRAGMA {name}").fetchone()[0] for name in settings}
@@ -223,6 +238,41 @@ class SQLite(Target):
         staged = self.assign(f"s.{name}", column)
         equal = f"t.{name} = {staged}"
         return f"{equal} AND {equal} COLLATE BINARY" if column.limits else equal
+
+    def delete_matching(self, table: Table, source: Table, match: str) -> int:
+        """SQLite has no join in a DELETE, so a subquery names the rows."""
+        # Only a table without rowids is an index too, on its primary key.
+        names = [name for (name,) in self.ask("SELECT name FROM pragma_index_info(:t)", t=table.name)]
+        if not names:
+            taken = {
+                name.lower() for (name,) in self.ask("SELECT name FROM pragma_table_xinfo(:t)", t=table.name)
+            }
+            names = [next(name for name in ("_rowid_", "rowid", "oid") if name not in taken)]
+        row = ", ".join(f"t.{self.quote(name)}" for name in names)
+        joined = f"{self.sql(source)} AS s CROSS JOIN {self.sql(table)} AS t ON {match}"
+        return self.delete(table, f"({row}) IN (SELECT {row} FROM {joined})")
+
+    def distinct(self, first: str, second: str) -> str:
+        return f"{first} IS NOT {second}"
+
+    def bytewise(self, text: str) -> str:
+        return f"{text} COLLATE BINARY"
+
+    def literal(self, type_: ColumnType, text: str) -> str:
+        if type_ == "boolean":
+            return str(int(text == "true"))
+        quoted = f"CAST(x'{text.encode().hex()}' AS TEXT)"
+        return f"tokenbus_real({quoted})" if type_ in ("integer", "float") else quoted
+
+    def spelled(self, column: Column) -> str:
+        name = self.quote(column.name)
+        cases = [
+            f"WHEN typeof({name}) = '{stored}' THEN {self.cast(name, type_, 'text')}"
+            for stored, type_ in _SPELLED
+        ]
+        if column.type == "boolean":
+            cases.append(f"WHEN {name} IN (0, 1) THEN {self.cast(name, 'boolean', 'text')}")
+        return f"CASE {' '.join(cases)} ELSE CAST({name} AS TEXT) END"
 
 
 def _sha256(data: bytes | None) -> str | None:

@@ -1,0 +1,280 @@
+"""Keeps applying changes to the tables of a sync, through one change stream, until it is cancelled."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tokenbus.backends.sql import connect
+from tokenbus.consumers.mongo import runs, standalone
+from tokenbus.consumers.mongo.preparing import claim, collections_of
+from tokenbus.consumers.mongo.runs import Caller
+from tokenbus.consumers.mongo.sources import server
+from tokenbus.consumers.mongo.sources.changes import Changes, why_not_streamed, why_refused
+from tokenbus.consumers.mongo.sources.query import Lookup
+from tokenbus.consumers.mongo.sources.server import Refusal
+from tokenbus.consumers.mongo.sync import Stopped, Sync
+from tokenbus.consumers.mongo.synced_table import NeedsFullRead, NoStream, SyncedTable, streamed_uuid
+from tokenbus.consumers.mongo.targets.base import Table
+from tokenbus.consumers.mongo.targets.catalog import locked
+from tokenbus.consumers.mongo.targets.state import Run
+from tokenbus.consumers.mongo.targets.summaries import Summary
+from tokenbus.consumers.mongo.task import Task
+from tokenbus.contracts.config import Config
+from tokenbus.contracts.errors import DataError, OutageError, TokenbusError, UsageError
+from tokenbus.contracts.mongo import MongoImport, MongoUnavailable
+
+T = TypeVar("T")
+log = logging.getLogger("tokenbus")
+
+_WAIT_SECONDS = 1  # for a change, before the server gives an empty batch
+_BATCH_SECONDS = 0.2  # at least, from one batch to the next, so that a steady trickle costs few transactions
+_STORE_SECONDS = 10
+_LIST_SECONDS = 30  # a collection with no documents shows in no event
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 2, 600
+
+
+async def _in_own_loop(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Run a coroutine that blocks on SQL in a thread of its own. Cancelling it waits until it has ended."""
+    started: Future[asyncio.Task[Any]] = Future()
+    ended: Future[T] = Future()
+
+    async def main() -> T:
+        if task := asyncio.current_task():
+            started.set_result(task)
+        try:
+            return await work()
+        finally:
+            server.disconnect()
+
+    def run() -> None:
+        try:
+            ended.set_result(asyncio.run(main()))
+        except BaseException as error:
+            ended.set_exception(error)
+
+    threading.Thread(target=run, name="tokenbus-follow", daemon=True).start()
+    result = asyncio.wrap_future(ended)
+    try:
+        return await asyncio.shield(result)
+    except asyncio.CancelledError:
+        with suppress(RuntimeError):  # its loop has just closed
+            started.result().get_loop().call_soon_threadsafe(started.result().cancel)
+        await asyncio.gather(result, return_exceptions=True)
+        raise
+
+
+def _refusal(reason: object) -> UsageError:
+    return UsageError(f"the import cannot be followed, since {reason}; call it without follow")
+
+
+@dataclass
+class _Failure:
+    error: str
+    delay: float
+    retry_at: float
+
+
+class Follower:
+    """`run` follows, and never blocks its caller's loop. Any thread may read `lag` and `failures` meanwhile.
+
+    Of several followers with one `name`, the last to start takes the tables over at once. That is for a
+    caller that lets only one run at a time. Otherwise a table that another follows is refused.
+    """
+
+    def __init__(
+        self, config: Config, settings: MongoImport, variable: Lookup, name: str | None = None
+    ) -> None:
+        if settings.mode != "sync":
+            raise UsageError(f'only a sync can be followed, so mode cannot be "{settings.mode}"')
+        database = connect(config.connection(settings.target), f'the connection "{settings.target}"')
+        self._task, self._name = Task(config, settings, variable, database), name
+        if reason := why_not_streamed(self._task.query):
+            raise _refusal(reason)
+        self._current_at: dict[str, float] = {}  # by collection, as all that follows
+        self._tables: dict[str, Table] = {}
+        self._failures: dict[str, _Failure] = {}
+        self._waiting: set[str] = set()  # for their turn to be read apart from the stream
+        self._reading: set[str] = set()
+        self._reader: asyncio.Task[dict[str, TokenbusError]] | None = None
+        self._is_full = settings.full
+        self._listed_at = self._stored_at = 0.0
+
+    @property
+    def lag(self) -> float:
+        """The seconds for which the table that is furthest behind may lack changes."""
+        return max(time.time() - min(self._current_at.copy().values(), default=time.time()), 0)
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """The error of each collection that is not being followed. It is tried again from time to time."""
+        return {name: failure.error for name, failure in self._failures.copy().items()}
+
+    async def run(self) -> None:
+        """Follow until cancelled. It waits out an outage, and raises if its only collection fails."""
+        try:
+            await _in_own_loop(self._follow)
+        finally:
+            self._task.database.engine.dispose()
+
+    async def _follow(self) -> None:
+        stream = await self._task.stream()
+        try:
+            if not self._task.regex:
+                await streamed_uuid(self._task, stream.source)
+            await stream.position()
+        except (NoStream, Refusal) as error:
+            raise _refusal(why_refused(error) if isinstance(error, Refusal) else error) from None
+        self._sync = Sync(self._task, stream, self._applied)
+        with standalone.leased(self._task, self._name) as caller:
+            log.info('following "%s.%s"', stream.source.database.name, self._task.collection)
+            try:
+                await self._through_outages(caller)
+            finally:
+                if self._reader:
+                    self._reader.cancel()
+                    await asyncio.gather(self._reader, return_exceptions=True)
+                with suppress(TokenbusError):
+                    self._sync.store_positions()
+
+    async def _through_outages(self, caller: Caller) -> None:
+        is_in_outage = False
+        while True:
+            try:
+                await self._admit(caller)
+                if is_in_outage:
+                    log.info("following again")
+                is_in_outage = False
+                await self._apply_changes(caller)
+            except (MongoUnavailable, OutageError) as error:
+                if not is_in_outage:
+                    log.warning("%s; waiting for it", self._task.config.redact(str(error)))
+                is_in_outage = True
+                self._sync.tables.clear()  # a commit may or may not have happened, so ask the target
+                await asyncio.sleep(_WAIT_SECONDS)
+
+    async def _apply_changes(self, caller: Caller) -> None:
+        """Returns when the stream has to begin anew: a table has joined, or none is left."""
+        if not self._sync.tables:
+            await asyncio.wait([self._reader or asyncio.Future[Any]()], timeout=_WAIT_SECONDS)
+        async with aclosing(self._sync.run(_WAIT_SECONDS, time.time)) as batches:
+            turn = time.monotonic()
+            async for changes in batches:
+                self._current_at |= {
+                    name: table.position.current_at for name, table in self._sync.tables.items()
+                }
+                if time.monotonic() - self._stored_at > _STORE_SECONDS:
+                    self._sync.store_positions()
+                    self._stored_at = time.monotonic()
+                if self._has_news(changes) and await self._admit(caller):
+                    return
+                if changes.count:
+                    await asyncio.sleep(turn + _BATCH_SECONDS - time.monotonic())
+                turn = time.monotonic()
+
+    def _is_known(self, collection: str) -> bool:
+        """Whether the collection is followed, is being read, or waits for its turn or its next try."""
+        failure = self._failures.get(collection)
+        if failure and failure.retry_at > time.monotonic():
+            return True
+        return collection in self._sync.tables or collection in self._waiting or collection in self._reading
+
+    def _has_news(self, changes: Changes) -> bool:
+        if self._sync.stopped or (self._reader and self._reader.done()):
+            return True
+        is_due = bool(self._task.regex) and time.monotonic() - self._listed_at > _LIST_SECONDS
+        return is_due or not all(map(self._is_known, (*changes.keys, *self._failures)))
+
+    async def _admit(self, caller: Caller) -> bool:
+        """Find each collection its place. Gives whether a table has joined the stream."""
+        while self._sync.stopped:
+            self._stopped(caller, *self._sync.stopped.popitem())
+        if self._reader and self._reader.done():
+            self._collect(caller, self._reader)
+        followed, names = len(self._sync.tables), await collections_of(self._task)
+        self._listed_at = time.monotonic()
+        for name in (self._failures.keys() | self._current_at.keys()).difference(names):
+            self._failures.pop(name, None)
+            self._current_at.pop(name, None)
+        for name in names:
+            if not self._is_known(name):
+                try:
+                    await self._resume(caller, name)
+                except (NeedsFullRead, DataError, UsageError) as error:
+                    self._stopped(caller, name, error)
+        if self._waiting and not self._reader:
+            self._start_reader(caller, is_all=self._waiting.union(self._failures).issuperset(names))
+        return len(self._sync.tables) > followed
+
+    async def _resume(self, caller: Caller, collection: str) -> None:
+        task = self._task
+        self._current_at.setdefault(collection, time.time())
+        with locked(task.database) as catalog:
+            table = self._tables[collection] = task.table(catalog.target, collection)
+        claim(task, caller, table)
+        if self._is_full:
+            await streamed_uuid(task, task.source(collection))
+            raise NeedsFullRead
+        synced = await SyncedTable.resume(task, collection, table)
+        self._current_at[collection] = synced.position.current_at
+        if collection in self._failures:  # it catches up by itself, and does not turn the stream back
+            self._waiting.add(collection)
+        else:
+            self._sync.tables[collection] = synced
+
+    def _stopped(self, caller: Caller, collection: str, why: Stopped | TokenbusError) -> None:
+        if isinstance(why, NoStream):
+            why = _refusal(why)
+            self._current_at.pop(collection, None)
+        if isinstance(why, NeedsFullRead):
+            self._waiting.add(collection)
+            return
+        if not self._task.regex:
+            raise why
+        error, last = self._task.config.redact(str(why)), self._failures.get(collection)
+        if not last or last.error != error:
+            log.error('"%s" is not followed for now: %s', collection, error)
+        delay = min(2 * last.delay, _LAST_RETRY_SECONDS) if last else _FIRST_RETRY_SECONDS
+        self._failures[collection] = _Failure(error, delay, time.monotonic() + delay)
+        if table := self._tables.get(collection):
+            runs.release(self._task.database, caller.scope, table)
+
+    def _start_reader(self, caller: Caller, is_all: bool) -> None:
+        """Bring the waiting collections up to date in the background, while the stream goes on."""
+        self._reading, self._waiting = self._waiting, set()
+        task, names, is_full = self._task, sorted(self._reading), self._is_full
+
+        async def read() -> dict[str, TokenbusError]:
+            return await standalone.sync_now(
+                task, caller, names, self._warn, self._ended, full=is_full, checks_paths=is_all
+            )
+
+        self._reader = asyncio.create_task(_in_own_loop(read))
+
+    def _collect(self, caller: Caller, reader: asyncio.Task[dict[str, TokenbusError]]) -> None:
+        names, self._reading, self._reader = self._reading, set(), None
+        failures = reader.result()
+        self._is_full = False
+        for name in names:
+            if name in failures:
+                self._stopped(caller, name, failures[name])
+            else:
+                self._failures.pop(name, None)
+
+    def _warn(self, text: str) -> None:
+        log.warning("%s", self._task.config.redact(text))
+
+    def _ended(self, run: Run) -> None:
+        if run.summary:
+            self._applied(run.summary, is_news=True)
+
+    def _applied(self, summary: Summary, is_news: bool = False) -> None:
+        for warning in summary["warnings"]:
+            self._warn(warning)
+        is_news = is_news or any(table["widened"] for table in (summary, *summary["children"]))
+        log.log(logging.INFO if is_news else logging.DEBUG, "%s", summary["text"])

@@ -1,0 +1,192 @@
+"""A table that a change stream keeps equal to its query's result: when it can go on, and how it does."""
+
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack, aclosing, closing
+from dataclasses import replace
+
+import bson
+
+from tokenbus.consumers.mongo import planning
+from tokenbus.consumers.mongo.decode import raw
+from tokenbus.consumers.mongo.decode.paths import Path
+from tokenbus.consumers.mongo.decode.scan import Batch, batches_in
+from tokenbus.consumers.mongo.decode.spool import Spool
+from tokenbus.consumers.mongo.loading import Stager, require_same_collection
+from tokenbus.consumers.mongo.schema.columns import Layout
+from tokenbus.consumers.mongo.schema.sample import Sample
+from tokenbus.consumers.mongo.schema.shaping import path_of
+from tokenbus.consumers.mongo.sources.changes import why_not_streamed, why_refused
+from tokenbus.consumers.mongo.sources.server import Refusal, Source
+from tokenbus.consumers.mongo.targets import summaries, target_for
+from tokenbus.consumers.mongo.targets.base import Table
+from tokenbus.consumers.mongo.targets.catalog import Catalog, locked
+from tokenbus.consumers.mongo.targets.publish import Publication
+from tokenbus.consumers.mongo.targets.state import Loaded, Part, Position, Run, digest
+from tokenbus.consumers.mongo.targets.summaries import Summary
+from tokenbus.consumers.mongo.task import Task
+from tokenbus.contracts.errors import DataError
+
+FIRST_READ = "it has no position yet"
+ASKED_FOR = "full asks for that"
+_FETCH_DOCUMENTS = 20_000
+
+
+class NeedsFullRead(Exception):
+    """Changes alone cannot bring the table up to date. Its text says why."""
+
+
+class NoStream(NeedsFullRead):
+    """And they never can, as things are."""
+
+
+def new_position(task: Task, collection: str, uuid: str, token: str, current_at: float) -> Position:
+    query = digest(task.id, raw.pack(vars(task.query)), task.declared)
+    return Position(task.id, collection, uuid, query, digest(task.shaping), token, current_at)
+
+
+async def streamed_uuid(task: Task, source: Source) -> str:
+    """The collection's UUID. Raises NoStream if its changes cannot serve the query."""
+    if reason := why_not_streamed(task.query):
+        raise NoStream(reason)
+    if (kind := await source.kind()) != "collection":
+        kinds = {None: "the collection does not exist", "view": "it reads a view"}
+        raise NoStream(kinds.get(kind, "it reads a time series"))
+    try:
+        if uuid := await source.uuid():
+            return uuid
+    except Refusal as error:
+        raise NoStream(why_refused(error)) from None
+    raise NoStream("the server gives the collection no UUID")
+
+
+def changes_run(table: Table) -> Run:
+    """The run for a batch of changes. It is never recorded, so its staging tables have fixed names."""
+    return Run(digest("changes", table), table, "", "", time.time(), "sync", {})
+
+
+def _check_tables(catalog: Catalog, run: Run, position: Position) -> None:
+    if not all(catalog.target.describe(each.table) for each in run.tables):
+        raise NeedsFullRead("a table of it was dropped")
+    if position.has_rows and not catalog.target.has_rows(run.table):
+        raise NeedsFullRead("the table was emptied")
+
+
+class _Fetched(ExitStack):
+    """The changed documents of a batch, shaped and sampled. Once they are staged, it has their records."""
+
+    def __init__(self, samples: dict[Path, Sample]) -> None:
+        super().__init__()
+        self.samples = samples
+        self.spools = {path: self._spool() for path in samples}
+        self._staged: dict[str, tuple[Stager, Spool]] = {}
+
+    def _spool(self) -> Spool:
+        return self.enter_context(closing(Spool()))
+
+    def stage(self, catalog: Catalog, path: Path, run: Run, layout: Layout, unique: bool) -> None:
+        part = Part(
+            "changes", layout, run.began, 1, "", False, unique, "", None, partial=True, time_limit=None
+        )
+        stager, aside = self._staged[run.id] = Stager(type(catalog.target), run, part), self._spool()
+        catalog.target.create(stager.table, layout.columns)
+        for batch in map(Batch, self.spools[path]):
+            rows, misfits = stager.encode(batch)
+            catalog.target.write(stager.table, rows)
+            aside.add(misfits)
+
+    def parts(self, run: Run) -> list[Part]:
+        return [self._staged[run.id][0].part]
+
+    def loads(self, run: Run) -> Iterable[Loaded]:
+        return [self._staged[run.id][0].loaded]
+
+    def aside(self, run: Run, part: Part) -> Iterable[bytes]:
+        return self._staged[run.id][1]
+
+
+class SyncedTable:
+    def __init__(self, task: Task, run: Run, position: Position) -> None:
+        self._task, self._run, self.table = task, run, run.table
+        self.stored = position
+        self.position = position
+        """It is ahead of the stored one while no change concerns the table."""
+        self.summary: Summary | None = None
+        """Of the batches that it has applied."""
+
+    @classmethod
+    async def resume(cls, task: Task, collection: str, table: Table) -> "SyncedTable":
+        """Go on from the table's position. Raises NeedsFullRead if that cannot be."""
+        source, run = task.source(collection), replace(changes_run(table), shaping=task.shaping)
+        with locked(task.database, table) as catalog:
+            position, children = catalog.position(table), catalog.history(table).children
+            exists = catalog.target.describe(table) is not None
+        if position and exists and position.importer == task.id:
+            try:
+                await require_same_collection(source, position)
+            except Refusal as error:
+                raise NoStream(why_refused(error)) from None
+        uuid = await streamed_uuid(task, source)
+        if position is None:
+            raise NeedsFullRead(FIRST_READ)
+        wanted = new_position(task, collection, uuid, "", 0)
+        if position.query != wanted.query:
+            raise NeedsFullRead("its query has changed")
+        if position.shaping != wanted.shaping:
+            raise NeedsFullRead("its shaping or hash key has changed")
+        run.children = {label: children[label] for label in position.arrays}
+        with locked(task.database, table) as catalog:
+            _check_tables(catalog, run, position)
+        return cls(task, run, position)
+
+    async def apply(
+        self, keys: dict[bytes, None], after: bson.Timestamp, new: Position, began: float
+    ) -> Summary:
+        """Replace or remove the row of each key, by what the query gives no earlier than `after`."""
+        task, arrays = self._task, list(map(path_of, self.stored.arrays))
+        source, shaper, gone = task.source(self.stored.collection), task.shaper(arrays), dict(keys)
+        await source.connect()
+        source.read_after(after)
+        with _Fetched(planning.samples_for(task, target_for(task.database.engine.name), arrays)) as fetched:
+            async with aclosing(
+                source.batches(task.query.narrowed(raw.among(keys)), _FETCH_DOCUMENTS)
+            ) as batches:
+                async for documents in batches:
+                    for batch in batches_in(documents):
+                        for key in raw.ids(batch):
+                            gone.pop(key, None)
+                        for path, shaped in shaper.tables(batch).items():
+                            fetched.samples[path].add(shaped)
+                            fetched.spools[path].add(shaped.raw)
+            await require_same_collection(source, self.stored)
+            summary = self._write(fetched, raw.with_ids(gone), new, began, unique=not source.is_router)
+        self.summary = summaries.added_up(self.summary, summary)
+        return summary
+
+    def _write(self, fetched: _Fetched, gone: Batch, new: Position, began: float, unique: bool) -> Summary:
+        run = replace(self._run, began=began)
+        with locked(self._task.database, self.table) as catalog:
+            if catalog.position(self.table) != self.stored:
+                raise self._overtaken()
+            _check_tables(catalog, run, self.stored)
+            catalog.drop_stages(run)  # which a crash leaves on MySQL
+            tables = planning.lay_out(catalog, self._task, run, fetched.samples)
+            for path, (each, layout) in zip(fetched.samples, tables, strict=True):
+                fetched.stage(catalog, path, each, layout, unique)
+            publication = Publication(catalog, run, fetched, gone)
+            publication.gather()
+            key, schema = publication.main.incoming.key, publication.main.schema
+            old = schema.before.get(key.label) if key else None
+            # Widening may spell a fraction in another way, and then its row would not be found again.
+            if key and old and old.type != key.type and (old.type == "decimal" or "double" in old.families):
+                raise NeedsFullRead("its _id has a new type")
+            summary = publication.write()
+            new = replace(new, has_rows=catalog.target.has_rows(self.table))
+            if not catalog.move_position(self.table, self.stored, new):
+                raise self._overtaken()
+            catalog.drop_stages(run)
+        self.stored = self.position = new
+        return summary
+
+    def _overtaken(self) -> DataError:
+        return DataError(f'another import has written to "{self.table.name}" during its sync; sync it again')
