@@ -166,16 +166,50 @@ def queued_fan_outs(bench, size):
     yield {"Tokenbus, 4,000 queued": partial(run, size), "250 queued": partial(run, size // 16)}
 
 
-@row("retry", "`retry --profile` on dead letters, whole command", group="scale", size=5000, unit="jobs")
+def failing(settings=""):
+    return subscriber("fail", "events", f"concurrency = 500\n{settings}")
+
+
+def fail_events(project, count):
+    """Let so many events fail, each on a key of its own."""
+    (project.folder / "events").write_text("".join(f'{{"key": {number}}}\n' for number in range(count)))
+    project.command("publish", "events", "events", "--lines", "--key-field", "key")
+    project.command("work", "job", "--drain", status=1)
+
+
+@row(
+    "crowded",
+    "A chain of 200 calls, beside another profile's ready keys",
+    group="scale",
+    size=50_000,
+    unit="jobs",
+    goals={"Tokenbus, 50,000 ready": 0.77},
+)
+def crowded(bench, size):
+    chain = (
+        '[profiles.split]\nhandler = "handlers:pass_on"\nroutes = [{ target = "split", parameters = "next" }]'
+    )
+
+    def run(ready):
+        project = Project(bench, failing() + chain)
+        if ready:
+            fail_events(project, ready)
+            expect("ready keys", project.command("retry", "--profile", "job").output.split()[0], f"{ready:,}")
+        project.expect_jobs(200)
+        sample = project.jobs("run", "split", "--var", "count=200")
+        sample.count = 200
+        return sample
+
+    yield {"Tokenbus, 50,000 ready": partial(run, size), "none ready": partial(run, 0)}
+
+
+@row("retry", "`retry --profile` on dead letters, whole command", group="scale", size=50_000, unit="jobs")
 def retry(bench, size):
     def dead_letters(ledger):
-        project = Project(bench, subscriber("fail", "events", 'on_failure = "continue"'), ledger=ledger)
-        publish_events(project, "events", size)
-        project.command("work", "--drain", status=1)
+        project = Project(bench, failing('on_failure = "continue"'), ledger=ledger)
+        fail_events(project, size)
         sample = project.command("retry", "--profile", "job")
-        project.write(subscriber("noop", "events"))
-        project.expect_jobs(size)
-        project.jobs("work", "--drain")
+        expect("retried jobs", sample.output.split()[0], f"{size:,}")
         return sample
 
     yield {name: partial(dead_letters, ledger) for name, ledger in LEDGERS.items()}

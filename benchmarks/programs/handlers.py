@@ -43,7 +43,7 @@ def sleep(job):
     stamp(job.read())
 
 
-def fail(job):
+async def fail(job):
     raise ValueError("on purpose")
 
 

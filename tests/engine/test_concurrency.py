@@ -242,6 +242,7 @@ def test_places_that_were_halved_come_back_up_to_the_concurrency():
 
 
 @pytest.mark.parametrize(("busy", "other"), [(1, 1), (10, 1), (1, 10), (10, 10)])
+@kafka_when_slow
 def test_a_backlog_in_one_profile_delays_another_by_about_one_job(site, busy, other):
     settings = f'concurrency = {busy}\n[profiles.other]\nhandler = "steps:other"\nconcurrency = {other}'
     handlers = """
@@ -284,6 +285,7 @@ def test_sigterm_lets_all_jobs_in_flight_finish_and_starts_no_more(embedded):
     assert project.work(drain=True).ok and len(embedded.notes("end")) == 20
 
 
+@kafka_when_slow
 def test_a_cancel_lets_the_jobs_in_flight_finish_with_their_payload(site):
     settings = """
         [profiles.split]

@@ -4,7 +4,7 @@ import gzip
 import hashlib
 import os
 
-from tests.site import until
+from tests.site import kafka_when_slow, until
 
 DIGEST = """
         import hashlib
@@ -37,6 +37,7 @@ def test_every_byte_value_arrives_unchanged_across_encodings(site):
     assert len(site.stored()) == 1
 
 
+@kafka_when_slow
 def test_a_euro_sign_is_converted_and_one_that_does_not_fit_fails_with_its_position(site):
     project = site.open(receivers("unpacked", eight="utf-8", wide="utf-16", narrow="latin-1"), DIGEST)
     text = "plain\r\nprice 5 €\r\n" + "€" * 3_000_000
@@ -46,6 +47,7 @@ def test_a_euro_sign_is_converted_and_one_that_does_not_fit_fails_with_its_posit
     assert all(part in failure.error for part in ('"€"', "line 2", "latin-1"))
 
 
+@kafka_when_slow
 def test_sheets_go_on_together_or_one_by_one(site):
     project = site.open(
         """
@@ -130,6 +132,7 @@ def test_a_payload_is_stored_once_and_goes_with_its_last_job(site):
     assert file.read_bytes() == b"changed afterwards"
 
 
+@kafka_when_slow
 def test_a_cancel_frees_the_payload_and_the_longest_backup_days_keep_it(site):
     project = site.open(KEEPING.format(days=0), HOLDING)
     project.cancel(project.run("split", b"data").id)
@@ -175,6 +178,7 @@ def test_pruning_forgets_finished_work_and_keeps_unfinished_work(site):
     assert worker.poll() is None
 
 
+@kafka_when_slow
 def test_what_has_left_the_project_file_keeps_its_payloads_until_it_is_let_go(site):
     subscriber = '[profiles.{}]\nhandler = "steps:nothing"\nsubscribe = {}\nbackup_days = 0\n'.format
     topic = f"{site.prefix}big"

@@ -4,7 +4,7 @@ import pytest
 from sqlalchemy import create_engine
 
 from tests.engine.test_routes import REPORT, fan_out
-from tests.site import until
+from tests.site import kafka_when_slow, until
 from tokenbus.backends import sql
 
 FIVE = (
@@ -25,6 +25,7 @@ FIVE = (
 NOTIFY = '\n    [profiles.notify]\n    handler = "steps:notify"'
 
 
+@kafka_when_slow
 def test_retries_keep_the_order_and_wait_twice_as_long_each_time(site):
     project = site.open(fan_out(load="retries = 2\n    retry_delay = 0.2"), FIVE)
     assert project.run("split").ok
@@ -53,6 +54,7 @@ def test_a_failed_job_holds_its_key_and_alerts_until_it_is_skipped(site):
     assert (site.notes("start"), site.notes("report")) == ([1, 2, 3, 4, 5], [[4, 1]])
 
 
+@kafka_when_slow
 def test_a_retry_runs_the_fixed_code_in_a_worker_that_kept_running(site):
     project = site.open(fan_out(), FIVE)
     site.start("work")
@@ -64,6 +66,7 @@ def test_a_retry_runs_the_fixed_code_in_a_worker_that_kept_running(site):
     assert site.notes("start") == [1, 2, 3, 3, 4, 5]
 
 
+@kafka_when_slow
 def test_a_dead_letter_lets_its_key_go_on_and_keeps_on_complete_waiting(site):
     project = site.open(fan_out(load='on_failure = "continue"'), FIVE.replace("< 3", "< 2"))
     status = project.run("split")
@@ -86,6 +89,7 @@ def test_cancel_drops_what_has_not_run_and_on_complete_never_fires(site):
     )
 
 
+@kafka_when_slow
 def test_cancel_lets_the_job_in_flight_finish_with_its_payload(site):
     project = site.open(
         fan_out(load="backup_days = 0").replace('"steps:split"', '"steps:split"\n    backup_days = 0'),
@@ -188,6 +192,7 @@ def test_an_alert_that_fails_does_not_alert_in_a_loop(embedded):
 
 
 @pytest.mark.parametrize("cancelled", ["first", "second"])
+@kafka_when_slow
 def test_a_cancel_leaves_a_batch_in_flight_its_payloads_and_its_other_run(site, cancelled):
     project = site.open(
         '[profiles.job]\nhandler = "steps:job"\nbatch = 10\nbackup_days = 0',

@@ -6,7 +6,7 @@ import psutil
 import pytest
 from pydantic import BaseModel
 
-from tests.site import until
+from tests.site import kafka_when_slow, until
 from tokenbus.backends.bus import open_bus
 
 SEE = """
@@ -117,6 +117,7 @@ def test_commands_act_on_one_key_of_a_profile(site):
     assert [site.notes(key) for key in ("retry", "skip", "cancel")] == [["bad", "next"], ["next"], ["later"]]
 
 
+@kafka_when_slow
 def test_a_slow_key_blocks_no_other_on_its_partition(site):
     project = site.open(
         subscriber("one"),

@@ -68,6 +68,7 @@ def test_a_wrong_publish_is_refused_and_leaves_nothing(embedded, call, error):
     assert (project.status().runs, embedded.stored()) == ([], [])
 
 
+@pytest.mark.slow
 def test_an_endless_loop_of_routes_stops_at_the_limit(embedded):
     project = embedded.open('[profiles.loop]\nhandler = "steps:nothing"\nroutes = [{ target = "loop" }]')
     status = project.run("loop", processes=1)

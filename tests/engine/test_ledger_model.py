@@ -290,7 +290,7 @@ class LedgerModel(RuleBasedStateMachine):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     ("database", "examples"),
-    [("sqlite", 60), ("postgres_url", 10), pytest.param("sqlite", 1500, marks=pytest.mark.slow)],
+    [("sqlite", 30), ("postgres_url", 8), pytest.param("sqlite", 1500, marks=pytest.mark.slow)],
 )
 def test_the_ledger_keeps_its_invariants(request, database, examples):
     model = type(

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta, timezone
 import pytest
 
 from tests.engine.test_groups import append, subscriber
-from tests.site import until
+from tests.site import kafka_when_slow, until
 from tokenbus import TokenbusError
 
 HANDLERS = """
@@ -62,6 +62,7 @@ def test_messages_are_chosen_by_offset_time_key_and_run(site):
     assert [message.value for message in project.tail(topic, limit=1, key="y")] == [b"1"]
 
 
+@kafka_when_slow
 def test_a_replay_repeats_calls_with_their_variables_payload_and_writes(site):
     settings = """
         [connections]
@@ -137,6 +138,7 @@ def test_the_repeats_of_a_resumed_fan_out_run_once_also_in_a_replay(site):
     assert site.notes("one") == [*"abcabc"]
 
 
+@kafka_when_slow
 def test_a_replay_runs_the_fixed_code_in_a_worker_that_kept_running(site):
     settings = '[profiles.job]\nhandler = "steps:job"'
     project = site.open(settings, 'def job(job): note("old")')

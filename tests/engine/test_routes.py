@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.site import until
+from tests.site import kafka_when_slow, until
 
 FAN_OUT = """
     [profiles.split]
@@ -28,6 +28,7 @@ def fan_out(route="", load=""):
     return FAN_OUT.format(route=route, load=load)
 
 
+@kafka_when_slow
 def test_each_kind_of_token_list(site):
     project = site.open(
         fan_out(),
@@ -56,6 +57,7 @@ def test_each_kind_of_token_list(site):
     assert site.notes("empty") == [["done", 0, ""]]
 
 
+@kafka_when_slow
 def test_variables_keep_one_prefix_and_a_chained_route_sees_the_whole_list(site):
     project = site.open(
         """
@@ -97,6 +99,7 @@ def test_variables_keep_one_prefix_and_a_chained_route_sees_the_whole_list(site)
     assert site.notes("after") == [["p;q", 2]]
 
 
+@kafka_when_slow
 def test_a_long_list_reaches_a_chained_route_by_reference_and_no_message_grows(site):
     project = site.open(
         """
@@ -121,6 +124,7 @@ def test_a_long_list_reaches_a_chained_route_by_reference_and_no_message_grows(s
     assert max(len(message.value) for topic in "abc" for message in project.tail(topic)) < 700
 
 
+@kafka_when_slow
 def test_a_route_in_error_runs_its_error_route_and_fails_its_job(site):
     project = site.open(
         """
@@ -191,6 +195,7 @@ def test_a_synchronous_route_stops_at_a_failure_and_a_retry_goes_on_there(site):
 
 
 @pytest.mark.parametrize("route", ['msgtype = "asynchronous"', "lanes = 2"])
+@kafka_when_slow
 def test_calls_run_side_by_side(site, route):
     project = site.open(
         fan_out(route),
@@ -288,6 +293,7 @@ def test_ten_thousand_tokens_with_two_workers_keep_their_order_and_never_overlap
     assert site.notes("report") == [[10_000, 0]]
 
 
+@kafka_when_slow
 def test_a_begun_fan_out_keeps_its_plan_and_work_for_a_missing_profile_is_named(site):
     handlers = (
         """

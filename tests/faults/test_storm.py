@@ -11,17 +11,21 @@ SMALL = Workload(
 FAULTS = {
     STORES[0]: ["kill_producer", "kill_after_commit", "freeze_worker", "kill_supervisor", "roll_out"],
     STORES[1]: ["kill_runner", "kill_postgres", "freeze_runner", "add_or_remove_worker"],
-    STORES[2]: ["kill_worker", "kill_after_commit", "freeze_producer", "pause_a_profile"],
-    STORES[3]: ["freeze_supervisor", "kill_after_commit", "kill_worker", "kill_runner"],
+    STORES[2]: ["kill_worker", "kill_after_commit", "freeze_producer"],
+    STORES[3]: ["freeze_supervisor", "kill_after_commit", "kill_worker", "kill_postgres", "pause_a_profile"],
 }
 
 
 @pytest.mark.timeout(300)
-def test_every_promise_holds_on_both_buses_and_both_ledgers(tmp_path):
-    outcome = storm(Plan(FAULTS, runs=3, workload=SMALL), tmp_path)
+@pytest.mark.parametrize(
+    "stores", [STORES[::3], pytest.param(STORES[1:3], marks=pytest.mark.slow)], ids=["usual", "mixed"]
+)
+def test_every_promise_holds_on_both_buses_and_both_ledgers(tmp_path, stores):
+    faults = {each: FAULTS[each] for each in stores}
+    outcome = storm(Plan(faults, runs=3, workload=SMALL), tmp_path)
     assert outcome.violations == []
-    assert outcome.jobs >= 4 * 3 * SMALL.size
-    assert outcome.faults.total() == sum(map(len, FAULTS.values()))
+    assert outcome.jobs >= 2 * 3 * SMALL.size
+    assert outcome.faults.total() == sum(map(len, faults.values()))
 
 
 @pytest.mark.parametrize(

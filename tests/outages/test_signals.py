@@ -12,7 +12,7 @@ import pytest
 
 from tests.outages.rows import INSERT, Rows
 from tests.servers import janitor
-from tests.site import until
+from tests.site import kafka_when_slow, until
 from tokenbus.backends.sql.database import Access
 
 STEP = '[profiles.step]\nhandler = "steps:step"\n'
@@ -140,6 +140,7 @@ def test_a_worker_frozen_with_the_lock_of_a_sqlite_ledger_is_ended(embedded):
     assert "done" in embedded.command("status", run).stdout
 
 
+@kafka_when_slow
 def test_a_job_that_spins_for_three_leases_runs_once_while_workers_come_and_go(site):
     handlers = """
         def step(job):

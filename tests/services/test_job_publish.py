@@ -11,7 +11,8 @@ import pytest
 
 from tests.engine.conftest import Shop
 from tests.site import kafka_when_slow, until
-from tokenbus import TOMBSTONE, Config, Event, Profile
+from tokenbus import TOMBSTONE, Config, Event, Profile, Route
+from tokenbus.contracts import limits
 from tokenbus.testing import Sandbox
 
 LISTEN = """
@@ -37,7 +38,15 @@ def drain(project):
     return project.work(drain=True, processes=1)
 
 
-@pytest.mark.parametrize("size", [1000, pytest.param(4000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("site", "size"),
+    [
+        ("kafka", 1000),
+        pytest.param("embedded", 4000, marks=pytest.mark.slow),
+        pytest.param("kafka", 4000, marks=pytest.mark.slow),
+    ],
+    indirect=["site"],
+)
 def test_each_event_arrives_once_and_in_order_through_failures_and_kills(site, postgres_url, size):
     shop = Shop(postgres_url)
     site.stores["connections.shop"] = shop.url
@@ -276,6 +285,24 @@ def test_one_job_publishes_very_many_events_in_flat_memory(site, size):
     assert sum(site.notes("read")) == size
     print(json.dumps({"runner grew by kB": site.notes("grown"), "supervisor's peak": peak}))
     assert site.notes("grown")[0] < 20_000 and peak[0] < 300e6
+
+
+@pytest.mark.parametrize("routes", [[], [Route(topic="loop")]], ids=["events", "routes"])
+def test_a_loop_through_a_topic_stops_at_the_limit(monkeypatch, routes):
+    monkeypatch.setattr(limits, "ROUTE_DEPTH", 5)
+    calls = []
+
+    def job(job):
+        calls.append(job.topic)
+        if not routes:
+            job.publish("loop")
+
+    with Sandbox(
+        Config(profiles={"job": Profile(handler=job, subscribe=["loop"], routes=routes)})
+    ) as project:
+        project.publish("loop")
+        [failure] = project.work(drain=True).failures
+    assert len(calls) == 6 and "is it a loop?" in failure.error
 
 
 def test_a_large_event_that_is_never_sent_leaves_no_file(embedded):

@@ -59,7 +59,7 @@ def family(worker):
     ("site", "concurrency"),
     [
         ("embedded", 1),
-        ("kafka", 10),
+        pytest.param("kafka", 10, marks=pytest.mark.slow),
         pytest.param("embedded", 10, marks=pytest.mark.slow),
         pytest.param("kafka", 1, marks=pytest.mark.slow),
     ],

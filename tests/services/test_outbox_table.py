@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import create_engine, text
 from sqlalchemy.orm import Session
 
-from tests.site import Site, until
+from tests.site import Site, kafka_when_slow, until
 from tokenbus import Project, UsageError
 from tokenbus.backends import sql
 
@@ -92,6 +92,7 @@ def test_a_transaction_that_commits_late_is_not_passed_over(embedded, shop, engi
     until(lambda: embedded.notes() == ["quick"] * count + ["late"])
 
 
+@kafka_when_slow
 def test_events_keep_their_order_and_come_once_through_kills(site, postgres_url):
     site.stores["connections.shop"] = postgres_url
     project, topic = opened(site), site.prefix + "orders"

@@ -1,6 +1,7 @@
 """Delayed events, `Retry` and schedules. Most move a sandbox's clock; some wait for the real one."""
 
 import json
+import re
 import time
 from datetime import UTC, datetime, timedelta
 
@@ -10,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.site import kafka_when_slow, until
-from tokenbus import Config, Profile, Reject, Retry, Route
+from tokenbus import Config, Profile, Reject, Retry, Route, UsageError
 from tokenbus.contracts.schedule import Schedule
 from tokenbus.testing import Sandbox
 
@@ -284,9 +285,9 @@ def test_three_workers_start_one_run_for_each_tick_through_kills_and_a_changed_f
         ('routes = [{ target = "listen", results = true }]', "results are kept for on_complete"),
     ],
 )
-def test_check_names_a_wrong_setting(embedded, line, cause):
-    embedded.write(LISTEN + line, "")
-    assert cause in embedded.command("check", status=2).stderr
+def test_a_wrong_setting_is_named(embedded, line, cause):
+    with pytest.raises(UsageError, match=re.escape(cause)):
+        embedded.open(LISTEN + line)
 
 
 def test_check_names_a_wrong_outbox(embedded):
