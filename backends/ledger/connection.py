@@ -9,7 +9,7 @@ from typing import TypeVar
 from sqlalchemy import Connection, inspect, select, true
 from sqlalchemy.exc import DBAPIError
 
-from tokenbus.backends.ledger import tables
+from tokenbus.backends.ledger import schema, tables
 from tokenbus.backends.ledger.transaction import Tx
 from tokenbus.backends.sql import connect_ledger
 from tokenbus.backends.sql.database import Access
@@ -81,7 +81,7 @@ class LedgerConnection:
                 if inspect(connection).has_table(tables.ALEMBIC_VERSION.name):
                     _migrate(connection, tx.now)
                 else:
-                    tables.create(connection, REVISION)
+                    schema.create(connection, REVISION)
         except DBAPIError as error:
             cause = self.database.outage(error)
             raise cause or TokenbusError(f"the ledger cannot be set up: {error.orig}") from None

@@ -26,6 +26,7 @@ from tokenbus.backends.ledger import (
     key_barriers,
     location,
     outbox,
+    outbox_order,
     permits,
     publishing,
     refusals,
@@ -193,7 +194,7 @@ class Ledger:
     # Publishing, and the relay.
     is_published = _Operation(LOOKUP, publishing.is_published)
     publish = _Operation(SHARED, publishing.publish, lambda parts, *_: publishing.publish_lock(parts[0].id))
-    take_unsent = _Operation(SHARED, outbox.take)
+    take_unsent = _Operation(SHARED, outbox_order.take)
     record_round = _Operation(LAZY, refusals.record_round)
     diverted_keys = _Operation(LOOKUP, diversions.keys)
     divert = _Operation(SHARED, diversions.divert)

@@ -3,10 +3,8 @@
 A change here also needs a step in the newest revision under `migrations`.
 """
 
-import secrets
-from collections.abc import Collection
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import BigInteger, Boolean, CheckConstraint, Column, Double, LargeBinary, Table, Text
@@ -16,7 +14,7 @@ from tokenbus.contracts.states import FanOutState, Halt, Sharing, SliceState
 UNEXAMINED = 2**62
 """The turn of an outbox row that no relay has looked at yet."""
 
-_SCHEMA = sa.MetaData()
+SCHEMA = sa.MetaData()
 _ROW_ID = BigInteger().with_variant(sa.Integer, "sqlite")
 
 
@@ -48,18 +46,18 @@ def _one_of(values: type[StrEnum], constraint: str) -> sa.Enum:
     return sa.Enum(*map(str, values), name=constraint, native_enum=False, create_constraint=True, length=12)
 
 
-ALEMBIC_VERSION = Table("alembic_version", _SCHEMA, _key("version_num", sa.String(32)))
-META = Table("meta", _SCHEMA, _key("name"), Column("value", Text))
+ALEMBIC_VERSION = Table("alembic_version", SCHEMA, _key("version_num", sa.String(32)))
+META = Table("meta", SCHEMA, _key("name"), Column("value", Text))
 TOPICS = Table(  # those that Tokenbus created
     "topics",
-    _SCHEMA,
+    SCHEMA,
     _key("name"),
     Column("identity", Text),
     Column("trimmed", Double),  # records from before this time may be gone
 )
 WORKERS = Table(
     "workers",
-    _SCHEMA,
+    SCHEMA,
     _key("id"),
     _required("host", Text),
     _required("pid", BigInteger),
@@ -74,7 +72,7 @@ WORKERS = Table(
 
 GROUPS = Table(
     "groups",
-    _SCHEMA,
+    SCHEMA,
     _key("name"),
     _required("profile", Text),
     _required("backup_days", Double),
@@ -90,7 +88,7 @@ GROUPS = Table(
 )
 SUBSCRIPTIONS = Table(
     "subscriptions",
-    _SCHEMA,
+    SCHEMA,
     _key("group_name"),
     _key("topic"),
     Column("reader", Text),  # a worker
@@ -100,7 +98,7 @@ SUBSCRIPTIONS = Table(
 )
 CURSORS = Table(
     "cursors",
-    _SCHEMA,
+    SCHEMA,
     _key("group_name"),
     _key("topic"),
     _key("partition", BigInteger),
@@ -109,7 +107,7 @@ CURSORS = Table(
 )
 LANES = Table(  # the last counter that a group has taken in, by which it drops repeats
     "lanes",
-    _SCHEMA,
+    SCHEMA,
     _key("list_id"),
     _key("group_name"),
     _key("lane", BigInteger),
@@ -119,7 +117,7 @@ LANES = Table(  # the last counter that a group has taken in, by which it drops 
 )
 CANCEL_MARKS = Table(  # a group drops what it reads before this offset
     "cancel_marks",
-    _SCHEMA,
+    SCHEMA,
     _serial("seq"),
     _required("group_name", Text),
     _required("topic", Text),
@@ -129,7 +127,7 @@ CANCEL_MARKS = Table(  # a group drops what it reads before this offset
 )
 REPLAY_BARRIERS = Table(  # a group's first that has no key decides its `replay`
     "replay_barriers",
-    _SCHEMA,
+    SCHEMA,
     _serial("seq"),
     _required("group_name", Text),
     _required("fanout", Text),
@@ -139,7 +137,7 @@ REPLAY_BARRIERS = Table(  # a group's first that has no key decides its `replay`
 )
 SCHEDULES = Table(
     "schedules",
-    _SCHEMA,
+    SCHEMA,
     _key("group_name"),
     _required("rule", Text),  # empty if the profile has none any more
     _required("timezone", Text),
@@ -149,14 +147,14 @@ SCHEDULES = Table(
     Column("previous", Double),  # the tick of the last successful run before that one
 )
 SOURCES = Table(
-    "sources", _SCHEMA, _key("name"), Column("worker", Text), _count("version"), Column("state", LargeBinary)
+    "sources", SCHEMA, _key("name"), Column("worker", Text), _count("version"), Column("state", LargeBinary)
 )
 
 # What is sent.
 
 RUNS = Table(  # a lone event has a row only if it is cancelled
     "runs",
-    _SCHEMA,
+    SCHEMA,
     _serial("seq"),
     _required("id", Text),
     _required("created", Double),
@@ -165,7 +163,7 @@ RUNS = Table(  # a lone event has a row only if it is cancelled
 )
 FANOUTS = Table(
     "fanouts",
-    _SCHEMA,
+    SCHEMA,
     _serial("seq"),
     _required("id", Text),
     _required("list_id", Text),
@@ -205,7 +203,7 @@ FANOUTS = Table(
 )
 OUTBOX = Table(
     "outbox",
-    _SCHEMA,
+    SCHEMA,
     _serial("seq"),
     _required("fanout", Text),
     _required("topic", Text),
@@ -227,7 +225,7 @@ OUTBOX = Table(
 )
 DELAYED = Table(
     "delayed",
-    _SCHEMA,
+    SCHEMA,
     _serial("seq"),
     _required("id", Text),
     _required("run", Text),
@@ -237,11 +235,11 @@ DELAYED = Table(
     _required("spec", LargeBinary),
 )
 RESULTS = Table(
-    "results", _SCHEMA, _key("fanout"), _key("counter", BigInteger), _required("value", LargeBinary)
+    "results", SCHEMA, _key("fanout"), _key("counter", BigInteger), _required("value", LargeBinary)
 )
 FINALIZERS = Table(  # each is started when its root fan-out has nothing else left
     "finalizers",
-    _SCHEMA,
+    SCHEMA,
     _key("root"),
     _key("id"),
     _required("created", Double),
@@ -249,7 +247,7 @@ FINALIZERS = Table(  # each is started when its root fan-out has nothing else le
 )
 PENDING_SUBSCRIBERS = Table(  # groups that still need a fan-out's files or variables
     "pending_subscribers",
-    _SCHEMA,
+    SCHEMA,
     _key("fanout"),
     _key("group_name"),
     _count("remaining"),
@@ -257,18 +255,18 @@ PENDING_SUBSCRIBERS = Table(  # groups that still need a fan-out's files or vari
 )
 FILES = Table(
     "files",
-    _SCHEMA,
+    SCHEMA,
     _key("name"),
     Column("days", Double),  # the longest that a holder has asked to keep it
     Column("keep_until", Double),  # negative once it is being deleted
 )
-FILE_REFS = Table("file_refs", _SCHEMA, _key("holder"), _key("name"))
+FILE_REFS = Table("file_refs", SCHEMA, _key("holder"), _key("name"))
 
 # What runs.
 
 CLAIMS = Table(
     "claims",
-    _SCHEMA,
+    SCHEMA,
     _key("epoch", BigInteger),
     _required("worker", Text),
     _required("runner", Text),
@@ -277,11 +275,11 @@ CLAIMS = Table(
     _flag("must_apply"),  # someone else has changed its slices, or wants them back
 )
 PLACES = Table(  # what each claim has of a group's `max_running`
-    "places", _SCHEMA, _key("group_name"), _key("epoch", BigInteger), _count("taken"), _count("most")
+    "places", SCHEMA, _key("group_name"), _key("epoch", BigInteger), _count("taken"), _count("most")
 )
 OUTCOMES = Table(  # recorded, and not yet applied
     "outcomes",
-    _SCHEMA,
+    SCHEMA,
     Column("seq", _ROW_ID, sa.Identity(), nullable=False),
     _required("epoch", BigInteger),
     _required("body", LargeBinary),
@@ -291,7 +289,7 @@ OUTCOMES = Table(  # recorded, and not yet applied
 )
 SLICES = Table(
     "slices",
-    _SCHEMA,
+    SCHEMA,
     _serial("id"),  # also the order within its queue
     _required("group_name", Text),
     _required("topic", Text),
@@ -330,14 +328,14 @@ SLICES = Table(
     sqlite_autoincrement=True,  # an id is never used again
 )
 BODIES = Table(
-    "bodies", _SCHEMA, Column("id", _ROW_ID, primary_key=True), Column("body", LargeBinary)
+    "bodies", SCHEMA, Column("id", _ROW_ID, primary_key=True), Column("body", LargeBinary)
 )  # apart, as they are large
 
 # What has happened.
 
 FAILURES = Table(
     "failures",
-    _SCHEMA,
+    SCHEMA,
     _key("job"),
     _key("attempt", BigInteger),
     _required("group_name", Text),
@@ -351,7 +349,7 @@ FAILURES = Table(
 )
 NOTES = Table(
     "notes",
-    _SCHEMA,
+    SCHEMA,
     _key("run"),
     _key("id"),
     Column("kind", Text),
@@ -360,85 +358,10 @@ NOTES = Table(
 )
 THROUGHPUT = Table(
     "throughput",
-    _SCHEMA,
+    SCHEMA,
     _key("minute", BigInteger),
     _key("group_name"),
     _key("shard", BigInteger),  # so that runners do not wait for one row
     _count("done"),
     _count("failed"),
 )
-
-
-class _Index(NamedTuple):
-    table: Table
-    name: str
-    columns: str
-    where: str | None = None
-    is_unique: bool = False
-
-    def create(self, connection: sa.Connection) -> None:
-        # Made only now, and on a stand-in for the table: an option of a dialect loads that dialect.
-        names, options = self.columns.split(), dict[str, Any]()
-        if self.where:
-            options[f"{connection.dialect.name}_where"] = sa.text(self.where)
-        index = sa.Index(f"{self.table.name}_{self.name}", *names, unique=self.is_unique, **options)
-        Table(self.table.name, sa.MetaData(), *map(Column, names), index)
-        index.create(connection)
-
-
-_INDEXES = [
-    _Index(LANES, "touched", "touched"),
-    _Index(RUNS, "id", "id", is_unique=True),
-    _Index(RUNS, "created", "created"),
-    _Index(RUNS, "cancelled", "cancelled", "cancelled IS NOT NULL"),
-    _Index(FANOUTS, "id", "id", is_unique=True),
-    _Index(FANOUTS, "run", "run seq"),
-    _Index(FANOUTS, "unfinished", "run", "state <> 'done'"),
-    _Index(FANOUTS, "ended", "ended", "state = 'done'"),
-    _Index(FANOUTS, "halted", "state seq", "halt IS NOT NULL"),
-    _Index(FANOUTS, "keyed", "topic key seq", "state = 'sent' AND key IS NOT NULL"),
-    _Index(FANOUTS, "keyed_lanes", "topic key lanes", "state = 'sent' AND key IS NOT NULL AND lanes > 1"),
-    _Index(OUTBOX, "fanout", "fanout", is_unique=True),
-    _Index(OUTBOX, "ready", "turn seq", "waits_for IS NULL AND refused IS NULL"),
-    _Index(OUTBOX, "keyed", "topic key turn seq", "key IS NOT NULL"),
-    _Index(OUTBOX, "waiting", "waits_for", "waits_for IS NOT NULL"),
-    _Index(OUTBOX, "refused", "seq", "refusals > 0"),
-    _Index(OUTBOX, "diverted", "topic", "is_diverted"),
-    _Index(DELAYED, "id", "id", is_unique=True),
-    _Index(DELAYED, "run", "run"),
-    _Index(DELAYED, "due", "due seq"),
-    _Index(PLACES, "epoch", "epoch"),
-    _Index(FILES, "keep", "keep_until"),
-    _Index(FILE_REFS, "name", "name"),
-    _Index(SLICES, "queue", "group_name queue id"),
-    _Index(SLICES, "head", "queue group_name", "state <> 'behind' AND state <> 'dead'", is_unique=True),
-    _Index(SLICES, "ready", "group_name gate due", "state = 'ready'"),
-    _Index(SLICES, "claimed", "epoch", "epoch IS NOT NULL"),
-    _Index(SLICES, "unfinished", "group_name topic partition low", "state <> 'dead' AND replay = ''"),
-    _Index(SLICES, "shared", "group_name topic partition", "sharing <> 'key' AND replay = ''"),
-    _Index(SLICES, "run", "run"),
-    _Index(SLICES, "replay", "replay", "replay <> ''"),
-    _Index(SLICES, "failing", "group_name id", "spent > 0"),
-    _Index(SLICES, "job_run", "job_run", "job_run IS NOT NULL"),
-    _Index(SLICES, "waiting", "waits_for", "waits_for IS NOT NULL"),
-    _Index(SLICES, "fails", "fails", "fails IS NOT NULL"),
-    _Index(FAILURES, "fanout", "fanout"),
-    _Index(FAILURES, "happened", "happened"),
-]
-
-
-def create_tables(connection: sa.Connection, leaving_out: Collection[str] = ()) -> None:
-    wanted = [table for table in _SCHEMA.sorted_tables if table.name not in leaving_out]
-    _SCHEMA.create_all(connection, wanted, checkfirst=False)
-    for index in _INDEXES:
-        if index.table in wanted:
-            index.create(connection)
-
-
-def create(connection: sa.Connection, revision: str) -> None:
-    """Make a new ledger. Only an older one needs Alembic, which takes long to load."""
-    create_tables(connection)
-    connection.execute(META.insert().values(name="id", value=secrets.token_hex(8)))
-    connection.execute(ALEMBIC_VERSION.insert().values(version_num=revision))
-    if connection.dialect.name == "postgresql":
-        connection.exec_driver_sql("ALTER TABLE bodies ALTER COLUMN body SET STORAGE EXTERNAL")

@@ -7,7 +7,16 @@ import pytest
 from tests.servers.base import fresh_name
 from tokenbus import Config, Profile, TokenbusError
 from tokenbus.backends.bus import Bounds
-from tokenbus.backends.ledger import Demand, Holder, Ledger, Partition, Read, Selection, Settlement, outbox
+from tokenbus.backends.ledger import (
+    Demand,
+    Holder,
+    Ledger,
+    Partition,
+    Read,
+    Selection,
+    Settlement,
+    outbox_order,
+)
 from tokenbus.contracts.fanout import FanOut, Leg, Plan, Target
 from tokenbus.contracts.messages import Kind, Message
 from tokenbus.contracts.outcomes import Failed, FailurePolicy, Routing
@@ -29,7 +38,7 @@ def ledger(config):
 
 
 def test_lanes_wait_for_an_earlier_fan_out_that_another_relay_finishes_meanwhile(config, ledger, monkeypatch):
-    target, examine = Target.of(config.step("callee")), outbox._examine
+    target, examine = Target.of(config.step("callee")), outbox_order._examine
     first, second = (FanOut(id=n, run=n, target=target, key=b"k", lanes=2, total=4) for n in "12")
     ledger.publish([first], "holder", [])
     [sending] = ledger.take_unsent("one relay", {})
@@ -41,7 +50,7 @@ def test_lanes_wait_for_an_earlier_fan_out_that_another_relay_finishes_meanwhile
         ledger.record_round([sending], [])
         return examine(tx, rows)
 
-    monkeypatch.setattr(outbox, "_examine", finish_first_and_examine)
+    monkeypatch.setattr(outbox_order, "_examine", finish_first_and_examine)
     assert ledger.take_unsent("another relay", {}) == []
     assert sending.is_whole
 

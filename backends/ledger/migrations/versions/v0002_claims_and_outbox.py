@@ -1,6 +1,6 @@
 """Give claims, outcomes, runs, groups and the outbox tables of their own, and the others checked states.
 
-It makes its tables from `tables.py`, and packs messages as today's code does. Before a later revision
+It makes its tables from `schema.py`, and packs messages as today's code does. Before a later revision
 changes either, copy them here as they are.
 """
 
@@ -10,7 +10,7 @@ from alembic import op
 from msgspec import json, msgpack
 from sqlalchemy import Connection, Row, text
 
-from tokenbus.backends.ledger import tables
+from tokenbus.backends.ledger import schema, tables
 from tokenbus.backends.packing import pack, unpack
 from tokenbus.backends.processes import Identity
 from tokenbus.contracts.errors import TokenbusError
@@ -99,7 +99,7 @@ def upgrade() -> None:
     for name in _REPLACED:  # copied, since a renamed table would keep the names of its indexes
         connection.execute(text(f"CREATE TABLE old_{name} AS SELECT * FROM {name}"))
         connection.execute(text(f"DROP TABLE {name}"))
-    tables.create_tables(connection, leaving_out=_KEPT)
+    schema.create_tables(connection, leaving_out=_KEPT)
     for statement in _COPIES:
         connection.execute(text(statement), {"now": now})
     last = 0
