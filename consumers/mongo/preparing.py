@@ -59,6 +59,7 @@ def claim(task: Task, caller: Caller, table: Table) -> Run:
     """Record that a sync is at work on the table, or refuse it."""
     with locked(task.database, table) as catalog:
         run = runs.open_run(catalog, task, caller, table)
+        run.summary = None  # which an attempt that then crashed may have left
         catalog.save_run(run)
         leftovers = changes_run(table)
         leftovers.children = catalog.history(table).children

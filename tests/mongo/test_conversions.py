@@ -8,6 +8,7 @@ import bson
 import pytest
 
 import tokenbus
+from tests.mongo.world import others_when_slow
 
 on_postgres = pytest.mark.parametrize("world", ["postgres"], indirect=True)
 NOON = datetime(2024, 1, 31, 12, tzinfo=UTC)
@@ -58,6 +59,7 @@ def test_an_array_column_refuses_what_it_would_change(world):
             world.run()
 
 
+@others_when_slow("mariadb")
 def test_iso_8601_text_loads_into_a_timestamp_column(world):
     texts = {
         "2024-01-31T12:00:00Z": NOON,

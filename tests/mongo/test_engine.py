@@ -253,7 +253,7 @@ def test_check_finds_a_typo_in_the_filter(embedded, lite):
 
 
 @pytest.mark.parametrize("world", ["sqlite"], indirect=True)
-@pytest.mark.parametrize("minutes", [55, 65])
+@pytest.mark.parametrize("minutes", [pytest.param(55, marks=pytest.mark.slow), 65])
 def test_a_retry_after_an_hour_warns_of_the_old_ranges(held, world, minutes):
     times = ", ".join(f"'$.reading[{n}]', body ->> '$.reading[{n}]' - {60 * minutes}" for n in (0, 1))
     earlier = f"CAST(json_set(body, {times}) AS BLOB)".replace("body", "CAST(body AS TEXT)")

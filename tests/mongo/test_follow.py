@@ -18,7 +18,7 @@ from tests.mongo.world import World, counts, others_when_slow
 from tests.servers import MongoDB, PostgreSQL
 from tests.servers.mongodb import MongoReplicaSet
 from tests.site import until
-from tokenbus.consumers.mongo.following import Follower
+from tokenbus.consumers.mongo.following import Follower, stored_lag
 from tokenbus.importing import configure
 
 
@@ -93,6 +93,7 @@ def test_a_follower_of_the_same_name_takes_over_and_tells_its_lag(synced_lite):
         tasks = [asyncio.create_task(first.run())]
         await arrives(2)
         assert 0 < first.lag < 10
+        assert 0 < await stored_lag(config, config.profiles["import"].mongo_import, {}.get) < 10
         with pytest.raises(tokenbus.DataError, match="takes one import at a time"):
             await follower("another").run()
         tasks.append(asyncio.create_task(follower("profile").run()))

@@ -64,3 +64,35 @@ def test_a_sync_takes_in_new_collections_and_one_that_fails_stops_no_other(embed
         world.run(mode="sync", collection="*", columns={"v": "integer"})["rows"],
         list(state.iterdir()),
     ) == (0, [])
+
+
+@pytest.mark.slow
+def test_a_fan_out_over_databases_fills_each_table_once(embedded, lite, mongo):
+    other = embedded.enter_context(mongo.database()).rpartition("/")[2]
+    for database, names in ((lite.mongo, "ab"), (lite.mongo.client[other], "bc")):
+        for name in names:
+            database[name].insert_one({"items": [1]})
+    project = embedded.open(
+        f"""
+        connections = {{ mongo = "{lite.mongo_url}", sql = "{lite.target_url}" }}
+        profiles.report.handler = "steps:report"
+        [profiles.tenants]
+        handler = "steps:tenants"
+        routes = [{{ target = "all", parameters = "tenant", on_complete = "report" }}]
+        [profiles.all.mongo_import]
+        connection = "mongo"
+        database = "{{tenant}}"
+        collection = "*"
+        target = "sql"
+        explode = ["items"]
+        """,
+        f"""
+        def tenants(job):
+            job.vars["tenant"] = ["{lite.mongo.name}", "{other}"]
+
+        def report(job):
+            note({{each["table"]: each["rows"] for each in job.vars["MSG_CALL_summaries"]}})
+        """,
+    )
+    assert project.run("tenants", processes=1).ok
+    assert (embedded.notes(), len(lite.rows("b__items"))) == ([{"a": 1, "b": 2, "c": 1}], 2)

@@ -7,7 +7,7 @@ import pytest
 
 import tokenbus
 from tests.mongo.oracle import assert_holds
-from tests.mongo.world import counts
+from tests.mongo.world import counts, others_when_slow
 
 
 def sync(world, **settings):
@@ -153,6 +153,7 @@ def test_a_table_has_one_sync(synced_lite):
         synced_lite.begin().plan(mode="sync").plan(mode="sync", filter='{"n": 1}')
 
 
+@others_when_slow("postgres", "synced")
 def test_a_users_table_with_a_key_and_a_reference(synced):
     synced.sql(
         "CREATE TABLE things (_id bigint PRIMARY KEY, n bigint, v bigint, mine integer)",
