@@ -43,9 +43,9 @@ async def check(stores: Stores, runners: Callable[..., Runners], *, offline: boo
         return [f'the outbox table of "{name}": ok']
 
     async def collection(name: str) -> list[str]:
-        from tokenbus.consumers.mongo import source
+        from tokenbus.consumers.mongo.sources.check import check as check_source
 
-        await source.check(config, config.steps[name])
+        await check_source(config, config.steps[name])
         return [f'MongoDB for the import "{name}": ok']
 
     trials: list[Awaitable[list[str]]] = [handlers()]

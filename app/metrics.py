@@ -29,6 +29,7 @@ _GAUGES = {
     "running_jobs": "Jobs or batches that are running, on any worker.",
     "held_keys": "Keys that a failed job holds until retry, skip or cancel.",
     "dead_letters": "Failed jobs that are kept as dead letters.",
+    "seconds_behind": "For how long the tables of an import that follows may lack changes.",
 }
 
 
@@ -103,7 +104,8 @@ class _Monitor(Observer):
         for name, meaning in _GAUGES.items() if backlog else ():
             gauge = GaugeMetricFamily(f"tokenbus_{name}", meaning, labels=["profile"])
             for profile, counts in (backlog or {}).items():
-                gauge.add_metric([profile], counts[name])
+                if name in counts or name != "seconds_behind":
+                    gauge.add_metric([profile], counts[name])
             yield gauge
 
     async def _backlog(self, worker: Worker) -> Mapping[str, Mapping[str, int]]:

@@ -87,6 +87,8 @@ class MongoImport(BaseModel):
     """What becomes of the table's rows. `upsert` matches on `_id`; an incremental import upserts."""
     deletes: Literal["hard", "soft"] = "hard"
     """Whether a sync deletes the row of a document that is gone, or sets its `_deleted_at`."""
+    follow: bool = False
+    """Keep applying a sync's changes in `work`, on one worker at a time."""
     full: bool = False
     """Make a sync read everything, whatever its position."""
     incremental: str | None = Field(default=None, min_length=1)
@@ -129,6 +131,8 @@ class MongoImport(BaseModel):
             )
         if self.mode != "sync" and (self.full or self.deletes == "soft"):
             raise ValueError(f'{"full" if self.full else "deletes"} is a setting of mode = "sync"')
+        if self.follow and self.mode != "sync":
+            raise ValueError('follow is a setting of mode = "sync"')
         if self.mode == "replace_where" and (self.pipeline or self.limit or not self.filter):
             raise ValueError('mode = "replace_where" needs a filter, and takes no pipeline or limit')
         if self.is_pattern and self.table and "{collection}" not in self.table:

@@ -6,6 +6,7 @@ from tokenbus.contracts.mongo import MongoImport
 from tokenbus.contracts.profile import FinalizedRoute, Step
 
 _HANDLERS = "tokenbus.consumers.mongo.steps"
+_FOLLOWER = "tokenbus.consumers.mongo.follow_source:FollowSource"
 
 
 def import_steps(settings: MongoImport, name: str, topic: str, step: Callable[..., Step]) -> Iterator[Step]:
@@ -28,7 +29,8 @@ def import_steps(settings: MongoImport, name: str, topic: str, step: Callable[..
     inner = common | {"is_internal": True, "replay_refusal": refusal}
     inner |= {"subscribe": [], "single_instance": False, "backup_days": 0}
     inner |= {"types": [], "schedule": None, "rate_limit": None, "max_running": None}
-    yield step(handler=f"{_HANDLERS}:plan", routes=[ranges], **common)
+    source = _FOLLOWER if settings.follow else None
+    yield step(handler=f"{_HANDLERS}:plan", routes=[ranges], source=source, **common)
     # A failed load fails its plan, which has the retries and the alert.
     load = inner | {"routes": [], "retries": 0, "alert": None}
     yield step(name=ranges.target, topic=f"{topic}._load", handler=f"{_HANDLERS}:load", **load)

@@ -264,6 +264,14 @@ class Profile(Settings):
             raise ValueError("an import takes neither batch nor transaction; its target is its database")
         if self.mongo_import and (self.concurrency > 1 or self.lifespan):
             raise ValueError("an import takes neither concurrency nor lifespan; lanes sets its loads at once")
+        if (
+            self.mongo_import
+            and self.mongo_import.follow
+            and (self.routes or self.schedule or self.subscribe)
+        ):
+            raise ValueError(
+                "an import that follows runs no jobs, so it takes no routes, schedule or subscribe"
+            )
         if self.timezone != "UTC" and not self.schedule:
             raise ValueError("timezone is that of a schedule; set one, or leave it out")
         if self.batch and any(route.waits for route in self.routes):
@@ -295,6 +303,8 @@ class Step(Profile):
     """Why its jobs must not be replayed."""
     is_internal: bool = False
     """Only its profile's other steps call it, and its refusal is only of a replay by itself."""
+    source: str | None = None
+    """A class, as `module:name`, of a source that one of its workers runs. It is named like the topic."""
     has_results: bool = False
     """A route keeps what its handler returns."""
 

@@ -110,6 +110,9 @@ class GroupStatus(Report):
     """The oldest of the failed jobs."""
     replaying: str | None = None
     """The replay that the group's newer work waits for."""
+    seconds_behind: float | None = None
+    """For an import that follows: for how long its tables may lack changes."""
+    follow_error: str | None = None
     paused: bool = False
     schedule: ScheduleStatus | None = None
     """None also until a worker has taken the schedule up."""
@@ -131,7 +134,7 @@ class Status(Report):
     @property
     def ok(self) -> bool:
         is_blocked = any(group.schedule and group.schedule.is_blocked for group in self.groups)
-        return not (self.outage or self.failed or is_blocked)
+        return not (self.outage or self.failed or is_blocked or any(g.follow_error for g in self.groups))
 
 
 class Replay(Report):

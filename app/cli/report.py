@@ -135,6 +135,12 @@ def _group(group: "GroupStatus") -> list[str]:
         lines.append(f'profile "{group.profile}": {counted(more, "more failed job")}')
     if group.replaying:
         lines.append(f'profile "{group.profile}": its newer work waits for the replay {group.replaying}')
+    if group.seconds_behind is not None:
+        lines.append(
+            f'profile "{group.profile}" follows, and is at most {duration(group.seconds_behind)} behind'
+        )
+    if group.follow_error:
+        lines.append(f'profile "{group.profile}" cannot follow: {group.follow_error}')
     if group.paused and "." not in group.profile:  # an import's steps are paused together
         lines.append(pause(group.profile))
     return lines + schedule(group)

@@ -213,6 +213,7 @@ class Ledger:
     configure_schedules = _Operation(SHARED, schedules.configure, lambda _: schedules.LOCK)
     fire_schedules = _Operation(SHARED, schedules.fire, lambda _: schedules.LOCK)
     lease_sources = _Operation(UNLOCKED, sources.lease)
+    report_source = _Operation(LAZY, sources.report)
     source_position = _Operation(LOOKUP, sources.position)
     advance_source = _Operation(SHARED, sources.advance)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import or_, select, update
 
-from tokenbus.backends.ledger import publishing, workers
+from tokenbus.backends.ledger import permits, publishing, workers
 from tokenbus.backends.ledger.tables import SOURCES, WORKERS
 from tokenbus.backends.ledger.transaction import P, Tx, among
 from tokenbus.contracts.fanout import FanOut
@@ -18,7 +18,10 @@ class Position(NamedTuple):
 
 
 def lease(tx: Tx, worker: str, names: Sequence[str]) -> set[str]:
-    """Take up those of these sources that no live worker has. Gives all that are this worker's."""
+    """Take up those of these sources that no live worker has. Gives all that this worker is to run.
+
+    One that is named like a group rests while that is paused.
+    """
     rows = tx.over(
         lambda: select(
             SOURCES.c.name,
@@ -32,7 +35,7 @@ def lease(tx: Tx, worker: str, names: Sequence[str]) -> set[str]:
     for name, holder, is_alive in sorted(rows):
         if holder != worker and not is_alive and _take_up(tx, name, holder, worker):
             mine.add(name)
-    return mine
+    return mine.difference(permits.paused_among(tx, mine))
 
 
 def _take_up(tx: Tx, name: str, before: str | None, worker: str) -> bool:
@@ -51,6 +54,21 @@ def _take_up(tx: Tx, name: str, before: str | None, worker: str) -> bool:
             worker=worker,
         )
     )
+
+
+def report(tx: Tx, name: str, current_at: float | None, error: str | None) -> None:
+    """Store up to which time a source has applied all changes, if it knows, and what is wrong with it."""
+    known = {} if current_at is None else {"current_at": current_at}
+    tx.update(SOURCES.c.name, {name: known | {"error": error}})
+
+
+def progress(tx: Tx, name: str) -> tuple[float | None, str | None]:
+    """Give the seconds by which a source is behind, and its error."""
+    row = tx.one(
+        lambda: select(SOURCES.c.current_at, SOURCES.c.error).where(SOURCES.c.name == P.name), name=name
+    )
+    behind = max(0.0, tx.now - row.current_at) if row and row.current_at else None
+    return behind, row.error if row else None
 
 
 def position(tx: Tx, name: str) -> Position:

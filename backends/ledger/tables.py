@@ -147,7 +147,14 @@ SCHEDULES = Table(
     Column("previous", Double),  # the tick of the last successful run before that one
 )
 SOURCES = Table(
-    "sources", SCHEMA, _key("name"), Column("worker", Text), _count("version"), Column("state", LargeBinary)
+    "sources",
+    SCHEMA,
+    _key("name"),
+    Column("worker", Text),
+    _count("version"),
+    Column("state", LargeBinary),
+    Column("current_at", Double),  # it has applied all that happened until then
+    Column("error", Text),
 )
 
 # What is sent.

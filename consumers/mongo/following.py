@@ -21,8 +21,8 @@ from tokenbus.consumers.mongo.sources.server import Refusal
 from tokenbus.consumers.mongo.sync import Stopped, Sync
 from tokenbus.consumers.mongo.synced_table import NeedsFullRead, NoStream, SyncedTable, streamed_uuid
 from tokenbus.consumers.mongo.targets.base import Table
-from tokenbus.consumers.mongo.targets.catalog import connected, locked
-from tokenbus.consumers.mongo.targets.state import Position, Run
+from tokenbus.consumers.mongo.targets.catalog import locked
+from tokenbus.consumers.mongo.targets.state import Run
 from tokenbus.consumers.mongo.targets.summaries import Summary
 from tokenbus.consumers.mongo.task import Task
 from tokenbus.contracts.config import Config
@@ -72,24 +72,6 @@ async def _in_own_loop(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
 def _task(config: Config, settings: MongoImport, variable: Lookup) -> Task:
     database = connect(config.connection(settings.target), f'the connection "{settings.target}"')
     return Task(config, settings, variable, database)
-
-
-async def stored_lag(config: Config, settings: MongoImport, variable: Lookup) -> float | None:
-    """A sync's lag in seconds as its target records it, for any process to ask. None before its first load.
-
-    A follower records it with each batch, and every ten seconds while nothing changes.
-    """
-    task = _task(config, settings, variable)
-
-    async def read() -> list[Position]:
-        with connected(task.database) as catalog, catalog.target.reading():
-            return catalog.positions(task.id) if catalog.exists() else []
-
-    try:
-        positions = await _in_own_loop(read)
-    finally:
-        task.database.engine.dispose()
-    return max(time.time() - min(each.current_at for each in positions), 0) if positions else None
 
 
 def _refusal(reason: object) -> UsageError:

@@ -1,6 +1,7 @@
 """The project's sources and schedules, as one worker runs those that fall to it."""
 
 import asyncio
+import pkgutil
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -26,7 +27,7 @@ class Sources:
         outages: Outages,
         on_events: Callable[[], None],
     ) -> None:
-        self._ledger, self._steps, self._worker = stores.ledger, steps, worker
+        self._stores, self._ledger, self._steps, self._worker = stores, stores.ledger, steps, worker
         self._outages, self._on_events = outages, on_events
         self._scheduled = [step for step in steps if step.schedule]
         found: list[Source] = [OutboxTable(stores, name) for name in stores.config.outboxes]
@@ -48,8 +49,12 @@ class Sources:
         self._on_events()
         return wait
 
-    async def keep_sources(self) -> None:
-        """Run each source for as long as this worker has its lease."""
+    async def keep_sources(self, *, with_endless_ones: bool) -> None:
+        """Run each source for as long as this worker has its lease. Those of steps never come to an end."""
+        for step in self._steps if with_endless_ones else ():
+            if step.source:
+                kind = await asyncio.to_thread(pkgutil.resolve_name, step.source)
+                self._sources[step.topic] = kind(self._stores, step)
         running: dict[str, asyncio.Task[None]] = {}
         lease = partial(self._ledger.lease_sources.aio, self._worker, list(self._sources))
         async with asyncio.TaskGroup() as tasks:

@@ -205,7 +205,7 @@ class Worker:
             await self.outages.persist(self._relay.log_refused_publications)
             if self._sources:
                 await self.outages.persist(self._sources.start)
-                tasks.create_task(self._sources.keep_sources())
+                tasks.create_task(self._sources.keep_sources(with_endless_ones=self._is_service))
                 if self._is_service:
                     tasks.create_task(self._sources.keep_schedules())
             tasks.create_task(self._every(self._lease / 10, lambda: self._heartbeat(tasks), witness=self))

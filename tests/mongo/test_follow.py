@@ -18,7 +18,7 @@ from tests.mongo.world import World, counts, others_when_slow
 from tests.servers import MongoDB, PostgreSQL
 from tests.servers.mongodb import MongoReplicaSet
 from tests.site import until
-from tokenbus.consumers.mongo.following import Follower, stored_lag
+from tokenbus.consumers.mongo.following import Follower
 from tokenbus.importing import configure
 
 
@@ -93,7 +93,6 @@ def test_a_follower_of_the_same_name_takes_over_and_tells_its_lag(synced_lite):
         tasks = [asyncio.create_task(first.run())]
         await arrives(2)
         assert 0 < first.lag < 10
-        assert 0 < await stored_lag(config, config.profiles["import"].mongo_import, {}.get) < 10
         with pytest.raises(tokenbus.DataError, match="takes one import at a time"):
             await follower("another").run()
         tasks.append(asyncio.create_task(follower("profile").run()))
@@ -267,3 +266,32 @@ def test_a_user_who_may_read_but_not_watch(embedded, sqlite_url):
         assert "the user lacks the right changeStream" in world.run(mode="sync")["full_read"]
         assert "cannot be followed" in embedded.command(*world.arguments("--follow"), status=2).stderr
     assert world.values("_id") == [(2,)]
+
+
+@others_when_slow("postgres", "synced")
+def test_one_of_two_workers_follows_and_the_other_takes_over(embedded, synced):
+    embedded.stores |= {"connections.shop": synced.mongo_url, "connections.target": synced.target_url}
+    project = embedded.open("""
+        [profiles.keep]
+        lease = 2
+        [profiles.keep.mongo_import]
+        connection = "shop"
+        collection = "things"
+        target = "target"
+        mode = "sync"
+        follow = true
+    """)
+    synced.fill({"_id": 1, "v": 1})
+    workers = [embedded.start("work", "--processes", 1) for _ in range(2)]
+    shows(synced, [(1, 1)])
+    until(lambda: all("working on" in each.log.read_text() for each in workers))
+    [leader] = [each for each in workers if "following" in each.log.read_text()]
+    leader.kill()
+    synced.things.update_one({}, {"$set": {"v": 2}})
+    shows(synced, [(1, 2)])
+    until(lambda: project.status().groups[0].seconds_behind is not None)
+    assert 'profile "keep" follows, and is at most' in embedded.command("status").stdout
+
+    synced.things.drop()
+    assert "dropped" in until(lambda: project.status().groups[0].follow_error)
+    assert not project.status().ok and synced.values("_id, v") == [(1, 2)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import func, select
 
-from tokenbus.backends.ledger import control
+from tokenbus.backends.ledger import control, sources
 from tokenbus.backends.ledger.queries import jobs, status
 from tokenbus.backends.ledger.tables import SLICES, THROUGHPUT
 from tokenbus.backends.ledger.transaction import P, Tx, among
@@ -61,11 +61,13 @@ def step_counts(tx: Tx, run: str) -> list[StepCounts]:
 
 
 def backlog(tx: Tx, served: Sequence[Step], bounds: status.TopicBounds) -> dict[str, Counter[str]]:
-    """Count each profile's lag, running jobs, held keys and dead letters."""
+    """Count each profile's lag, running jobs, held keys, dead letters and its source's delay."""
     found: dict[str, Counter[str]] = {step.owner: Counter() for step in served}
     owners = {step.topic: step.owner for step in served}
     for step in served:
         found[step.owner]["lag"] += status.lag(tx, step, step.topic, step.topics, bounds)
+        if step.source and (behind := sources.progress(tx, step.topic)[0]) is not None:
+            found[step.owner]["seconds_behind"] = round(behind)
     for held, _ in jobs.in_flight(tx, list(owners)):
         found[owners[held.partition.group]]["running_jobs"] += 1
     for group, state, count, span in tx.all(

@@ -8,7 +8,16 @@ from msgspec import json
 from sqlalchemy import ColumnElement, Select, case, func, literal, select
 
 from tokenbus.backends.bus import Bounds
-from tokenbus.backends.ledger import control, delayed, permits, refusals, schedules, subscriptions, workers
+from tokenbus.backends.ledger import (
+    control,
+    delayed,
+    permits,
+    refusals,
+    schedules,
+    sources,
+    subscriptions,
+    workers,
+)
 from tokenbus.backends.ledger.queries import jobs, waiting
 from tokenbus.backends.ledger.queries.waiting import SHOWN
 from tokenbus.backends.ledger.tables import FANOUTS, NOTES, RUNS, SLICES, SUBSCRIPTIONS
@@ -173,6 +182,7 @@ def group_status(tx: Tx, config: Config, group: str, topics: list[str], bounds: 
     )
     oldest = tx.all(lambda: _oldest_failing(SLICES.c.group_name == P.group), group=group)
     unreadable, refused = refusals.reads(tx, [group]), refusals.sends(tx, owners=[group], limit=SHOWN)
+    behind, error = sources.progress(tx, group) if step and step.source else (None, None)
     return GroupStatus(
         name=group,
         profile=profile,
@@ -186,6 +196,8 @@ def group_status(tx: Tx, config: Config, group: str, topics: list[str], bounds: 
             tx, config, [*unreadable, *refused, *sorted(oldest, key=lambda row: row.since)]
         ),
         replaying=waiting.replaying(tx, group),
+        seconds_behind=behind,
+        follow_error=error,
         paused=bool(permits.paused_among(tx, [group])),
         schedule=_schedule(tx, group) if step and step.schedule else None,
     )

@@ -1,0 +1,55 @@
+"""`follow = true`: a profile's follower as a source, which one worker at a time runs."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+
+from tokenbus.backends.stores import Stores
+from tokenbus.consumers.mongo.following import Follower
+from tokenbus.contracts import limits
+from tokenbus.contracts.errors import TokenbusError
+from tokenbus.contracts.profile import Step
+from tokenbus.contracts.variables import lookup
+from tokenbus.producers.sources.interface import Source
+
+log = logging.getLogger("tokenbus")
+_REPORT_SECONDS, _RETRY_SECONDS = 2, 5
+
+
+class FollowSource(Source):
+    def __init__(self, stores: Stores, step: Step) -> None:
+        self.name, self._stores, self._step = step.topic, stores, step
+        self._error: str | None = None
+
+    async def run(self, on_progress: Callable[[], None]) -> None:
+        while True:
+            try:
+                await self._follow(on_progress)
+            except TokenbusError as failure:
+                error = self._stores.config.safe_text(str(failure), limits.ERROR_CHARACTERS)
+                if error != self._error:
+                    log.error('profile "%s" cannot follow: %s (it keeps trying)', self._step.name, error)
+                self._error = error
+                await self._stores.ledger.report_source.aio(self.name, None, error)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _follow(self, on_progress: Callable[[], None]) -> None:
+        config, ledger, settings = self._stores.config, self._stores.ledger, self._step.mongo_import
+        assert settings
+        follower = Follower(config, settings, partial(lookup, {}), name=f"{ledger.id} {self.name}")
+        following = asyncio.create_task(follower.run())
+        try:
+            while not (await asyncio.wait([following], timeout=_REPORT_SECONDS))[0]:
+                failures = "; ".join(f'"{name}": {error}' for name, error in follower.failures.items())
+                self._error = config.safe_text(failures, limits.ERROR_CHARACTERS) or None
+                await ledger.report_source.aio(self.name, time.time() - follower.lag, self._error)
+                on_progress()
+            following.result()
+        finally:
+            following.cancel()
+            await asyncio.gather(following, return_exceptions=True)
+
+    async def is_drained(self) -> bool:
+        return True
