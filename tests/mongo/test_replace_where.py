@@ -126,3 +126,29 @@ def test_a_collated_collection_is_refused_for_text(lite):
     with pytest.raises(tokenbus.DataError, match="compares text by a collation"):
         replace_where(lite, {"s": "a"})
     assert replace_where(lite, {"k": 1})["rows"] == 1
+
+
+def test_a_declared_timestamp_that_holds_text_is_refused(lite):
+    columns, march = (
+        {"_id": "integer", "at": "timestamp"},
+        {"at": {"$gte": {"$date": "2024-03-01T00:00:00Z"}}},
+    )
+    lite.fill({"_id": 1, "at": "2024-03-05"}, {"_id": 2, "at": datetime(2024, 3, 6)})
+    lite.run(columns=columns)
+    with pytest.raises(tokenbus.DataError, match="has converted values of another type"):
+        replace_where(lite, march, columns=columns)
+    assert lite.values("_id") == [(1,), (2,)]
+    lite.things.delete_one({"_id": 1})
+    lite.run(columns=columns)
+    assert counts(replace_where(lite, march, columns=columns)) == (0, 0, 0)
+
+
+def test_a_users_column_selects_rows_though_no_document_has_the_field(lite):
+    lite.sql(
+        "CREATE TABLE things (_id bigint, region text)",
+        "INSERT INTO things VALUES (1, 'north'), (2, 'south'), (3, NULL)",
+    )
+    lite.fill({"_id": 4})
+    replace_where(lite, {"region": None})
+    replace_where(lite, {"region": "north"})
+    assert lite.values("_id, region") == [(2, "south"), (4, None)]

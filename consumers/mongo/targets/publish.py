@@ -70,6 +70,7 @@ class Publication:
             require_all_rows(self._target, main.table, NEEDS["upsert"])
         has_unique_keys = self._check_keys(needed=merges or run.is_keyed)
         self._note_selections()
+        self._note_declared_columns()
         if run.mode == "replace_where":
             removal.part = self._replaced_part()
         self._change_structure(merges, bool(references))
@@ -187,12 +188,24 @@ class Publication:
             )
         main.history.selections = list(selections)[:2]
 
+    def _note_declared_columns(self) -> None:
+        """Record the field of each declared column, and the kinds that its values had before conversion."""
+        history, met = self.main.history, self.main.incoming.tally.kinds
+        if self._removal.empties or not self.main.filled:
+            history.declared_kinds = {}
+        for part in self._parts:
+            for label, rule in part.layout.declared.items():
+                history.declared[label] = rule.path
+                if kinds := met.get(label):
+                    history.declared_kinds[label] = kinds.union(history.declared_kinds.get(label, ()))
+
     def _replaced_part(self) -> Callable[[str], str]:
         main, declared = self.main, self._parts[0].layout.declared
         where = Where(self._target, main.schema, declared)
         filters = [unpack(packed) for packed in dict.fromkeys(part.where for part in self._parts) if packed]
         sql = {row: matching.any_of([where.sql(each, row) for each in filters]) for row in ("t.", "s.")}
         where.refuse_extra(main.table, main.incoming.tally)
+        where.refuse_converted(main.history.declared_kinds)
         return sql.__getitem__
 
     def _change_structure(self, merges: bool, is_referred: bool) -> None:
@@ -250,8 +263,6 @@ class Publication:
     def _erase(self, all_rows_go: bool) -> None:
         """Clear the old values of fields that are newly excluded or hashed, wherever they are."""
         main, erasure = self.main, self._erasure
-        for part in self._parts:
-            main.history.declared |= {label: rule.path for label, rule in part.layout.declared.items()}
         if not erasure.paths:
             return
         histories = {load.table: load.history for load in self._loads}

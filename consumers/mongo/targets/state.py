@@ -35,6 +35,7 @@ class History:
     concealed: frozenset[tuple[str, str]] = frozenset()  # the rules that all its rows are known to follow
     has_paths: bool = False  # some of its labels are paths
     declared: dict[str, Path] = field(default_factory=dict)  # the field of each column that was declared
+    declared_kinds: dict[str, frozenset[str]] = field(default_factory=dict)  # of its values in the source
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,13 @@ class Where:
         if split:
             _refuse(self._labels[min(split)], f"some of its values are in {EXTRA}")
 
+    def refuse_converted(self, declared_kinds: Mapping[str, frozenset[str]]) -> None:
+        """Refuse a field that `sql` has met, if its declared type hides kinds that MongoDB tells apart."""
+        for label, field in self._labels.items():
+            column, kinds = self._schema.columns.get(label), declared_kinds.get(label)
+            if column and kinds and not _compares(column, column.kinds | kinds):
+                _refuse(field, f'the column "{column.name}" has converted values of another type')
+
     def _column(self, field: str) -> Column | None:
         """The field's column. None if no row has a value for it."""
         path, shaping, columns = tuple(field.split(".")), self._schema.shaping, self._schema.columns
@@ -94,6 +101,7 @@ class Where:
                 _refuse(field, "no declared column reads it")
         else:
             label = self._label(field, path)
+            self._schema.adopt([label])  # the user's column may have values, though no document had any
         self._labels[label] = field
         column = columns.get(label)
         return column if column and (column.kinds or column.limits) else None
