@@ -152,3 +152,12 @@ def test_a_users_column_selects_rows_though_no_document_has_the_field(lite):
     replace_where(lite, {"region": None})
     replace_where(lite, {"region": "north"})
     assert lite.values("_id, region") == [(2, "south"), (4, None)]
+
+
+def test_an_upsert_adds_a_row_beside_keys_that_an_append_has_repeated(world):
+    world.fill({"_id": 1, "v": 1})
+    for _ in range(2):
+        world.run(mode="append")
+    world.fill({"_id": 1, "v": 2}, {"_id": 2, "v": 2})
+    assert counts(world.run(mode="upsert")) == (1, 1, 0)
+    assert world.values("_id, v") == [(1, 2), (1, 2), (2, 2)]

@@ -76,19 +76,42 @@ class Writer:
         if gone := removal.gone:
             matches = matching.matches(self._target, load.table, gone)
             removed = _remove_matching(load, gone.table, matches, removal.marked_at)
-        kept, changed = self._compare()
-        removed += self._merge() if self._merges else self._rewrite() - kept
+        if self._merges and len(self._matches) == 1:
+            kept, changed = self._look_up()
+            removed += self._merge(updates=bool(kept or removal.marked_at), inserts=kept < rows)
+        else:
+            kept, changed = self._compare()
+            removed += self._merge(bool(rows), bool(rows)) if self._merges else self._rewrite() - kept
         return Counts(rows - kept, changed, removed)
+
+    @property
+    def _differs(self) -> str:
+        return any_of([self._target.differs(column) for column in self._load.incoming.columns])
+
+    @property
+    def _and_live(self) -> str:
+        return f" AND {_LIVE}" if self._removal.marked_at else ""
+
+    def _look_up(self) -> tuple[int, int]:
+        """Count as `_compare` does, but by the table's index, and exactly even if the table repeats a key.
+
+        So a merge can leave out the statement that would find no row. It does not match a null key.
+        """
+        incoming = self._load.incoming
+        key = f"t.{self._target.quote(matching.key_of(incoming).name)}"
+        new, changed = self._target.run(
+            f"SELECT COUNT(*) - COUNT({key}), COUNT(CASE WHEN {self._differs} THEN {key} END) "
+            f"FROM {self._stage} LEFT JOIN {self._table} ON {self._matches[0]}{self._and_live}"
+        ).one()
+        return incoming.rows - new, min(changed, incoming.rows - new)
 
     def _compare(self) -> tuple[int, int]:
         """Count the staged rows whose key the table has, and those of them that differ from its row."""
         load, kept, changed = self._load, 0, 0
-        differs = any_of([self._target.differs(column) for column in load.incoming.columns])
-        live = f" AND {_LIVE}" if self._removal.marked_at else ""
         for match in self._matches if self._has_unique_keys and load.incoming.rows else ():
             matched, different = self._target.run(
-                f"SELECT COUNT(*), COUNT(CASE WHEN {differs} THEN 1 END) "
-                f"FROM {self._stage} JOIN {self._table} ON {match}{live}"
+                f"SELECT COUNT(*), COUNT(CASE WHEN {self._differs} THEN 1 END) "
+                f"FROM {self._stage} JOIN {self._table} ON {match}{self._and_live}"
             ).one()
             kept, changed = kept + matched, changed + different
         return min(kept, load.incoming.rows), min(changed, load.incoming.rows)  # an append may repeat a key
@@ -101,15 +124,16 @@ class Writer:
         load.insert()
         return deleted
 
-    def _merge(self) -> int:
+    def _merge(self, updates: bool, inserts: bool) -> int:
         load, removed = self._load, 0
         if condition := self._removal.condition("t."):
             removed = _remove(load, self._removal, f"{condition} AND {_none_in(self._stage, self._matches)}")
-        if load.incoming.rows:
+        if updates:
             changes = load.staged_values
             del changes[matching.key_of(load.incoming).name]
             for match in self._matches if changes else ():
                 self._target.update(load.table, load.incoming.table, changes, match)
+        if inserts:
             load.insert(_none_in(self._table, self._matches))
         return removed
 
