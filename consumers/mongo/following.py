@@ -90,10 +90,16 @@ class Follower:
 
     Of several followers with one `name`, the last to start takes the tables over at once. That is for a
     caller that lets only one run at a time. Otherwise a table that another follows is refused.
+    With `full`, it reads each collection that is not in `read_in_full`, and then adds it there.
     """
 
     def __init__(
-        self, config: Config, settings: MongoImport, variable: Lookup, name: str | None = None
+        self,
+        config: Config,
+        settings: MongoImport,
+        variable: Lookup,
+        name: str | None = None,
+        read_in_full: set[str] | None = None,
     ) -> None:
         if settings.mode != "sync":
             raise UsageError(f'only a sync can be followed, so mode cannot be "{settings.mode}"')
@@ -106,12 +112,15 @@ class Follower:
         self._waiting: set[str] = set()  # for their turn to be read apart from the stream
         self._reading: set[str] = set()
         self._reader: asyncio.Task[dict[str, TokenbusError]] | None = None
-        self._is_full = settings.full
+        self._read_in_full = set() if read_in_full is None else read_in_full
+        self._knows_positions = False
         self._listed_at = self._stored_at = 0.0
 
     @property
-    def lag(self) -> float:
-        """The seconds for which the table that is furthest behind may lack changes."""
+    def lag(self) -> float | None:
+        """The seconds for which the table that is furthest behind may lack changes. None until it knows."""
+        if not self._knows_positions:
+            return None
         return max(time.time() - min(self._current_at.copy().values(), default=time.time()), 0)
 
     @property
@@ -134,7 +143,7 @@ class Follower:
             await stream.position()
         except (NoStream, Refusal) as error:
             raise _refusal(why_refused(error) if isinstance(error, Refusal) else error) from None
-        self._sync = Sync(self._task, stream, self._applied)
+        self._sync = Sync(self._task, stream, lambda _, summary: self._applied(summary))
         with standalone.leased(self._task, self._name) as caller:
             log.info('following "%s.%s"', stream.source.database.name, self._task.collection)
             try:
@@ -211,9 +220,13 @@ class Follower:
                     await self._resume(caller, name)
                 except (NeedsFullRead, DataError, UsageError) as error:
                     self._stopped(caller, name, error)
+        self._knows_positions = True
         if self._waiting and not self._reader:
             self._start_reader(caller, is_all=self._waiting.union(self._failures).issuperset(names))
         return len(self._sync.tables) > followed
+
+    def _is_asked_in_full(self, collection: str) -> bool:
+        return self._task.settings.full and collection not in self._read_in_full
 
     async def _resume(self, caller: Caller, collection: str) -> None:
         task = self._task
@@ -221,7 +234,7 @@ class Follower:
         with locked(task.database) as catalog:
             table = self._tables[collection] = task.table(catalog.target, collection)
         claim(task, caller, table)
-        if self._is_full:
+        if self._is_asked_in_full(collection):
             await streamed_uuid(task, task.source(collection))
             raise NeedsFullRead
         synced = await SyncedTable.resume(task, collection, table)
@@ -250,8 +263,11 @@ class Follower:
 
     def _start_reader(self, caller: Caller, is_all: bool) -> None:
         """Bring the waiting collections up to date in the background, while the stream goes on."""
-        self._reading, self._waiting = self._waiting, set()
-        task, names, is_full = self._task, sorted(self._reading), self._is_full
+        asked_in_full = set(filter(self._is_asked_in_full, self._waiting))
+        self._reading = (self._waiting - asked_in_full) or asked_in_full
+        self._waiting -= self._reading
+        task, names, is_full = self._task, sorted(self._reading), self._reading == asked_in_full
+        is_all = is_all and not self._waiting
 
         async def read() -> dict[str, TokenbusError]:
             return await standalone.sync_now(
@@ -263,12 +279,12 @@ class Follower:
     def _collect(self, caller: Caller, reader: asyncio.Task[dict[str, TokenbusError]]) -> None:
         names, self._reading, self._reader = self._reading, set(), None
         failures = reader.result()
-        self._is_full = False
         for name in names:
             if name in failures:
                 self._stopped(caller, name, failures[name])
             else:
                 self._failures.pop(name, None)
+                self._read_in_full.add(name)
 
     def _warn(self, text: str) -> None:
         log.warning("%s", self._task.config.redact(text))

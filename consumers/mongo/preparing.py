@@ -25,6 +25,7 @@ from tokenbus.consumers.mongo.targets.base import Table
 from tokenbus.consumers.mongo.targets.catalog import locked
 from tokenbus.consumers.mongo.targets.row_security import NEEDS, require_all_rows
 from tokenbus.consumers.mongo.targets.state import History, Plan, Position, Run
+from tokenbus.consumers.mongo.targets.summaries import Summary
 from tokenbus.consumers.mongo.task import Scope, Task
 from tokenbus.contracts.errors import DataError, TokenbusError, UsageError
 
@@ -126,7 +127,12 @@ class Preparation:
     async def _sync(self, full: bool) -> dict[str, str | None]:
         """Apply the changes. Gives the collections that must be read in full, each with the reason."""
         task, claims = self._task, {}
-        sync = Sync(task, await task.stream())
+        totals: dict[str, Summary] = {}
+
+        def add_up(collection: str, batch: Summary) -> None:
+            totals[collection] = summaries.added_up(totals.get(collection), batch)
+
+        sync = Sync(task, await task.stream(), add_up)
         for name, table in list(self.tables.items()):
             with self._isolated(name):
                 claims[name] = claim(task, self._caller, table)
@@ -138,9 +144,9 @@ class Preparation:
                 except NeedsFullRead as reason:
                     sync.stopped[name] = reason
         await sync.catch_up(self._caller.scope.began)
-        for name, synced in sync.tables.items():
+        for name in sync.tables:
             run = claims[name]
-            run.summary = summaries.of_changes(run, synced.summary)
+            run.summary = summaries.of_changes(run, totals.get(name))
             with locked(task.database, run.table) as catalog:
                 catalog.save_run(run)
             self._claimed.remove(name)
@@ -156,9 +162,8 @@ class Preparation:
     async def _position(self, stream: ChangeStream, collection: str) -> Position:
         """The position for a full read, which is taken before any document is read."""
         task = self._task
-        await streamed_uuid(
-            task, task.source(collection)
-        )  # to name the cause, where a stream would only fail
+        # This names the cause, where a stream would only fail.
+        await streamed_uuid(task, task.source(collection))
         try:
             self._start = self._start or (await stream.position(), time.time())
         except Refusal as error:

@@ -11,6 +11,7 @@ from tokenbus.consumers.mongo import planning
 from tokenbus.consumers.mongo.decode import raw
 from tokenbus.consumers.mongo.decode.paths import Path
 from tokenbus.consumers.mongo.decode.scan import Batch, batches_in
+from tokenbus.consumers.mongo.decode.shaper import Shaper
 from tokenbus.consumers.mongo.decode.spool import Spool
 from tokenbus.consumers.mongo.loading import Stager, require_same_collection
 from tokenbus.consumers.mongo.schema.columns import Layout
@@ -18,7 +19,7 @@ from tokenbus.consumers.mongo.schema.sample import Sample
 from tokenbus.consumers.mongo.schema.shaping import path_of
 from tokenbus.consumers.mongo.sources.changes import why_not_streamed, why_refused
 from tokenbus.consumers.mongo.sources.server import Refusal, Source
-from tokenbus.consumers.mongo.targets import summaries, target_for
+from tokenbus.consumers.mongo.targets import target_for
 from tokenbus.consumers.mongo.targets.base import Table
 from tokenbus.consumers.mongo.targets.catalog import Catalog, locked
 from tokenbus.consumers.mongo.targets.publish import Publication
@@ -72,21 +73,40 @@ def _check_tables(catalog: Catalog, run: Run, position: Position) -> None:
         raise NeedsFullRead("the table was emptied")
 
 
-class _Fetched(ExitStack):
+class Fetched(ExitStack):
     """The changed documents of a batch, shaped and sampled. Once they are staged, it has their records."""
 
-    def __init__(self, samples: dict[Path, Sample]) -> None:
+    def __init__(self, samples: dict[Path, Sample], keys: dict[bytes, None], is_unique: bool) -> None:
         super().__init__()
-        self.samples = samples
+        self.samples, self._is_unique = samples, is_unique
+        self.gone = dict(keys)
+        """The changed keys for which no document has come."""
         self.spools = {path: self._spool() for path in samples}
         self._staged: dict[str, tuple[Stager, Spool]] = {}
 
     def _spool(self) -> Spool:
         return self.enter_context(closing(Spool()))
 
-    def stage(self, catalog: Catalog, path: Path, run: Run, layout: Layout, unique: bool) -> None:
+    def add(self, batch: Batch, shaper: Shaper) -> None:
+        for key in raw.ids(batch):
+            self.gone.pop(key, None)
+        for path, shaped in shaper.tables(batch).items():
+            self.samples[path].add(shaped)
+            self.spools[path].add(shaped.raw)
+
+    def stage(self, catalog: Catalog, path: Path, run: Run, layout: Layout) -> None:
         part = Part(
-            "changes", layout, run.began, 1, "", False, unique, "", None, partial=True, time_limit=None
+            id="changes",
+            layout=layout,
+            planned=run.began,
+            ranges=1,
+            source="",
+            missing=False,
+            unique=self._is_unique,
+            query="",
+            mark=None,
+            partial=True,
+            time_limit=None,
         )
         stager, aside = self._staged[run.id] = Stager(type(catalog.target), run, part), self._spool()
         catalog.target.create(stager.table, layout.columns)
@@ -111,8 +131,6 @@ class SyncedTable:
         self.stored = position
         self.position = position
         """It is ahead of the stored one while no change concerns the table."""
-        self.summary: Summary | None = None
-        """Of the batches that it has applied."""
 
     @classmethod
     async def resume(cls, task: Task, collection: str, table: Table) -> "SyncedTable":
@@ -139,31 +157,29 @@ class SyncedTable:
             _check_tables(catalog, run, position)
         return cls(task, run, position)
 
-    async def apply(
-        self, keys: dict[bytes, None], after: bson.Timestamp, new: Position, began: float
-    ) -> Summary:
-        """Replace or remove the row of each key, by what the query gives no earlier than `after`."""
+    async def fetch(self, keys: dict[bytes, None], after: bson.Timestamp) -> Fetched:
+        """Read what the query gives for these keys, no earlier than `after`. The caller closes the result."""
         task, arrays = self._task, list(map(path_of, self.stored.arrays))
-        source, shaper, gone = task.source(self.stored.collection), task.shaper(arrays), dict(keys)
+        source, shaper = task.source(self.stored.collection), task.shaper(arrays)
         await source.connect()
         source.read_after(after)
-        with _Fetched(planning.samples_for(task, target_for(task.database.engine.name), arrays)) as fetched:
+        samples = planning.samples_for(task, target_for(task.database.engine.name), arrays)
+        fetched = Fetched(samples, keys, is_unique=not source.is_router)
+        try:
             async with aclosing(
                 source.batches(task.query.narrowed(raw.among(keys)), _FETCH_DOCUMENTS)
             ) as batches:
                 async for documents in batches:
                     for batch in batches_in(documents):
-                        for key in raw.ids(batch):
-                            gone.pop(key, None)
-                        for path, shaped in shaper.tables(batch).items():
-                            fetched.samples[path].add(shaped)
-                            fetched.spools[path].add(shaped.raw)
+                        fetched.add(batch, shaper)
             await require_same_collection(source, self.stored)
-            summary = self._write(fetched, raw.with_ids(gone), new, began, unique=not source.is_router)
-        self.summary = summaries.added_up(self.summary, summary)
-        return summary
+        except BaseException:
+            fetched.close()
+            raise
+        return fetched
 
-    def _write(self, fetched: _Fetched, gone: Batch, new: Position, began: float, unique: bool) -> Summary:
+    def write(self, fetched: Fetched, new: Position, began: float) -> Summary:
+        """Replace or remove the row of each changed key, and commit that with the new position."""
         run = replace(self._run, began=began)
         with locked(self._task.database, self.table) as catalog:
             if catalog.position(self.table) != self.stored:
@@ -172,8 +188,8 @@ class SyncedTable:
             catalog.drop_stages(run)  # which a crash leaves on MySQL
             tables = planning.lay_out(catalog, self._task, run, fetched.samples)
             for path, (each, layout) in zip(fetched.samples, tables, strict=True):
-                fetched.stage(catalog, path, each, layout, unique)
-            publication = Publication(catalog, run, fetched, gone)
+                fetched.stage(catalog, path, each, layout)
+            publication = Publication(catalog, run, fetched, raw.with_ids(fetched.gone))
             publication.gather()
             key, schema = publication.main.incoming.key, publication.main.schema
             old = schema.before.get(key.label) if key else None

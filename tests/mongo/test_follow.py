@@ -18,6 +18,7 @@ from tests.mongo.world import World, counts, others_when_slow
 from tests.servers import MongoDB, PostgreSQL
 from tests.servers.mongodb import MongoReplicaSet
 from tests.site import until
+from tokenbus.consumers.mongo.follow_source import FollowSource
 from tokenbus.consumers.mongo.following import Follower
 from tokenbus.importing import configure
 
@@ -90,6 +91,7 @@ def test_a_follower_of_the_same_name_takes_over_and_tells_its_lag(synced_lite):
 
     async def main():
         first = follower("profile")
+        assert first.lag is None
         tasks = [asyncio.create_task(first.run())]
         await arrives(2)
         assert 0 < first.lag < 10
@@ -107,6 +109,35 @@ def test_a_follower_of_the_same_name_takes_over_and_tells_its_lag(synced_lite):
         await asyncio.wait(tasks)
 
     asyncio.run(main())
+
+
+def test_a_worker_reads_everything_once_for_full_and_not_at_each_restart(embedded, synced_lite):
+    world = synced_lite
+    embedded.stores |= {"connections.shop": world.mongo_url, "connections.target": world.target_url}
+    project = embedded.open("""
+        [profiles.keep.mongo_import]
+        connection = "shop"
+        collection = "things"
+        target = "target"
+        mode = "sync"
+        follow = true
+        full = true
+    """)
+    source = FollowSource(project.stores, project.config.steps["keep"])
+    world.fill({"_id": 1, "v": 1}, {"_id": 2, "v": 1})
+    world.run(mode="sync")
+
+    async def follow_until(*versions, first_row):
+        world.sql("UPDATE things SET v = 0 WHERE _id = 1")  # which only a full read undoes
+        task = asyncio.create_task(source.run(lambda: None))
+        for version in versions:
+            world.things.update_one({"_id": 2}, {"$set": {"v": version}})
+            await asyncio.to_thread(shows, world, [(1, first_row), (2, version)])
+        task.cancel()
+        await asyncio.wait([task])
+
+    asyncio.run(follow_until(2, 3, first_row=1))
+    asyncio.run(follow_until(4, first_row=0))
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(200, marks=pytest.mark.slow)])

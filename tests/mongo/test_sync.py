@@ -8,6 +8,7 @@ import pytest
 import tokenbus
 from tests.mongo.oracle import assert_holds
 from tests.mongo.world import counts, others_when_slow
+from tokenbus.consumers.mongo.sources import changes
 
 
 def sync(world, **settings):
@@ -138,6 +139,26 @@ def test_a_failed_batch_keeps_the_rows_and_the_position(synced):
     assert len(synced.rows()) == 4
     synced.things.update_one({"_id": 1}, {"$set": {"v": 2}})
     assert (counts(sync(synced, **settings)), synced.tables()) == ((0, 1, 1), ["things"])
+
+
+@pytest.mark.parametrize("later_changes", [0, 3])
+def test_no_position_passes_a_batch_that_fails_while_the_next_is_read(
+    synced_lite, monkeypatch, later_changes
+):
+    monkeypatch.setattr(changes, "_BATCH_EVENTS", 1)
+    fill(synced_lite)
+    settings = {"columns": {"v": "integer"}}
+    sync(synced_lite, **settings)
+    synced_lite.sql(
+        "CREATE TRIGGER refuse BEFORE UPDATE ON things WHEN new._id = 0 BEGIN SELECT RAISE(ABORT, 'no'); END"
+    )
+    for key in range(1 + later_changes):
+        synced_lite.things.update_one({"_id": key}, {"$set": {"v": 2}})
+    with pytest.raises(tokenbus.DataError, match="the target database refused"):
+        sync(synced_lite, **settings)
+    assert synced_lite.values("v") == [(1,)] * 4
+    synced_lite.sql("DROP TRIGGER refuse")
+    assert counts(sync(synced_lite, **settings)) == (0, 1 + later_changes, 0)
 
 
 def test_a_table_has_one_sync(synced_lite):
