@@ -1,4 +1,4 @@
-"""Token lists for a fan-out: ranges of numbers or dates, and chunks of a file.
+"""Token lists for a fan-out: ranges of numbers or dates, chunks of a file, and members of an archive.
 
 A range is `{"start": …, "end": …}`. It includes its start and excludes its end, which is the next
 range's start: select with `start <= x < end`, and no value falls between two ranges.
@@ -12,9 +12,12 @@ from datetime import UTC, date, datetime, timedelta
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from tokenbus.contracts.errors import UsageError
-from tokenbus.producers.chunks import Chunks
+from tokenbus.contracts.fanout import Dialect
+from tokenbus.producers.files.chunks import Chunks
+from tokenbus.producers.files.dialect import checked, checked_skip_lines
+from tokenbus.producers.files.members import Members
 
-__all__ = ["Chunks", "csv_chunks", "date_ranges", "line_chunks", "number_ranges"]
+__all__ = ["Chunks", "Members", "csv_chunks", "date_ranges", "line_chunks", "members", "number_ranges"]
 
 
 def number_ranges(first: int, last: int, size: int) -> Iterator[dict[str, int]]:
@@ -51,7 +54,7 @@ def date_ranges(
 def line_chunks(size: int | str = "8MB") -> Chunks:
     """Cut the follow-up's payload between lines, into chunks of about `size` bytes.
 
-    In the follow-up job, `job.open()` and `job.open_text()` read that job's chunk only.
+    In the follow-up job, `job.rows()`, `job.open()` and `job.open_text()` read that job's chunk only.
     """
     return Chunks(_bytes(size))
 
@@ -62,20 +65,30 @@ def csv_chunks(
     *,
     delimiter: str | None = None,
     skip_lines: int | None = None,
+    quotechar: str | None = None,
+    escapechar: str | None = None,
+    doublequote: bool | None = None,
+    skipinitialspace: bool | None = None,
 ) -> Chunks:
     """Cut the follow-up's payload between CSV records, into chunks of about `size` bytes.
 
-    In the follow-up job, `job.open()` and `job.open_text()` read the header row and that job's chunk.
-    `delimiter` is needed only where the first rows do not show a comma, semicolon, tab or bar to be it.
-    `skip_lines` leaves out that many lines at the top, such as a title.
+    In the follow-up job, `job.rows()` reads that job's chunk; `job.open()` and `job.open_text()` read the
+    header row and the chunk. `delimiter` is needed only where the first rows do not show a comma, semicolon,
+    tab or bar to be it. `skip_lines` leaves out that many lines at the top, such as a title. The other
+    settings are those of the csv module, and "" stands for no such character.
     """
-    if delimiter is not None and not (
-        len(delimiter) == 1 and delimiter.isascii() and delimiter not in '"\r\n'
-    ):
-        raise UsageError(f"delimiter must be one ASCII character, such as ';', not {delimiter!r}")
-    if skip_lines is not None and (skip_lines := _whole("skip_lines", skip_lines)) < 0:
-        raise UsageError(f"skip_lines must be at least 0, not {skip_lines}")
-    return Chunks(_bytes(size), csv=True, header=header, delimiter=delimiter, skip_lines=skip_lines)
+    dialect = checked(Dialect(delimiter, quotechar, escapechar, doublequote, skipinitialspace))
+    return Chunks(_bytes(size), dialect, header, checked_skip_lines(skip_lines))
+
+
+def members(pattern: str = "*") -> Members:
+    """Make one call for each file in a zip or tar whose base name matches, in either case, in name order.
+
+    That file is the call's payload, and `job.filename` its name.
+    """
+    if not isinstance(pattern, str) or not pattern or "/" in pattern:
+        raise UsageError(f'members takes a pattern for base names, such as "*.csv", not {pattern!r}')
+    return Members(pattern)
 
 
 def _date_ranges(first: date, end: date, days: int, months: int) -> Iterator[dict[str, str]]:

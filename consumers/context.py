@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, BinaryIO, TextIO
+from typing import IO, Any, BinaryIO
 
 from msgspec import json
 
@@ -22,6 +22,8 @@ from tokenbus.contracts.profile import Step
 from tokenbus.contracts.text import printable
 from tokenbus.producers import events
 from tokenbus.producers.bundler import Bundler
+from tokenbus.producers.files.content import Sheet
+from tokenbus.producers.files.filenames import filename_header
 from tokenbus.producers.routes import Origin
 from tokenbus.producers.spool import TokenList
 
@@ -36,8 +38,8 @@ class ProcessCache:
         self._ledger = stores.ledger
         self._fanouts: dict[str, FanOut | None] = {}
         self._bytes = 0
-        self.unpacked: dict[str, BinaryIO] = {}
-        """The payload that was unpacked last, by its name."""
+        self.unpacked: dict[tuple[str, bool], BinaryIO] = {}
+        """The payload that was unpacked last: by its name, and by whether that was down to its text."""
         self.unpacking = threading.Lock()
 
     def fanout(self, fanout_id: str, neighbours: Sequence[Message] = ()) -> FanOut | None:
@@ -97,7 +99,8 @@ class StepView:
     def __init__(self, context: Context, message: Message) -> None:
         self._context, self._message, self._ledger = context, message, context.stores.ledger
         self.config, self.profile = context.stores.config, context.step
-        self.sheets: list[tuple[TextIO, BinaryIO]] = []
+        self.sheets: list[tuple[IO[Any], Sheet]] = []
+        """Each with the stream that the handler has got for it."""
         self.events: Bundler | None = None
         """What the handler has published."""
         self.routes = True
@@ -105,24 +108,28 @@ class StepView:
         self.results: dict[str, Any] | None = None
         """A finalizer sets it to the variables for its root's `on_complete`, in place of earlier ones."""
 
-    def new_sheet(self) -> TextIO:
+    def new_sheet(self, binary: bool) -> IO[Any]:
         file = scratch(self.config)
-        # A descriptor of its own, so that the handler may close the sheet.
-        sheet = open(os.dup(file.fileno()), "w", encoding=self.profile.encoding, newline="")  # noqa: SIM115
-        self.sheets.append((sheet, file))
-        return sheet
+        descriptor = os.dup(file.fileno())  # one of its own, so that the handler may close the sheet
+        if binary:
+            stream: IO[Any] = os.fdopen(descriptor, "wb")
+        else:
+            stream = os.fdopen(descriptor, "w", encoding=self.profile.encoding, newline="")
+        self.sheets.append((stream, Sheet(file, binary)))
+        return stream
 
-    def finished_sheets(self) -> list[BinaryIO]:
-        for sheet, _ in self.sheets:
+    def finished_sheets(self) -> list[Sheet]:
+        for stream, _ in self.sheets:
             with disk(self.config.home):
-                sheet.close()
-        return [file for _, file in self.sheets]
+                stream.close()
+        return [sheet for _, sheet in self.sheets]
 
     def publish(self, topic: str, event: Event, delay: events.Delay, at: events.Time) -> str:
         """Record an event, and give the id of its run."""
         step, origin = events.step_on(self.config, topic), self.origin
         key = self._message.key if event.key is None else event.key
         headers = events.headers_of(event.data, event.headers, event.type, step.encoding if step else "utf-8")
+        headers += filename_header(event.data, event.headers)
         if not (event.headers and "traceparent" in event.headers):
             headers += tracing.current() or origin.trace
         due = 0 if delay is None and at is None else events.due_time(self._ledger.local_time(), delay, at)
@@ -151,10 +158,10 @@ class StepView:
     def discard_files(self) -> None:
         if self.events:
             self.events.discard()
-        for sheet, file in self.sheets:
+        for stream, sheet in self.sheets:
             with suppress(OSError):
-                sheet.close()
-            file.close()
+                stream.close()
+            sheet.file.close()
 
     @cached_property
     def origin(self) -> Origin:

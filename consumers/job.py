@@ -1,11 +1,12 @@
 """What a handler gets."""
 
-from collections.abc import Iterator
+import builtins
+from collections.abc import Iterator, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, BinaryIO, TextIO, TypeVar
+from typing import IO, TYPE_CHECKING, Any, BinaryIO, Literal, TextIO, TypedDict, TypeVar, Unpack, overload
 
 from msgspec import Struct
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from typing_extensions import TypeForm
 
 from tokenbus.consumers.context import StepView
@@ -14,9 +15,14 @@ from tokenbus.consumers.runner import parsing
 from tokenbus.consumers.runner.attempt import Attempt
 from tokenbus.contracts.errors import UsageError
 from tokenbus.contracts.events import Data, Event, HeaderValues, Key
+from tokenbus.contracts.fanout import Dialect
 from tokenbus.contracts.messages import Headers, Message
 from tokenbus.producers.events import Delay, Time
-from tokenbus.producers.recode import text_reader
+from tokenbus.producers.files.dialect import checked, checked_skip_lines
+from tokenbus.producers.files.filenames import FILENAME
+from tokenbus.producers.files.models import ModelReader
+from tokenbus.producers.files.recode import text_reader
+from tokenbus.producers.files.rows import RowOptions
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -25,6 +31,19 @@ if TYPE_CHECKING:
     from tokenbus.consumers.runner.transaction import Transaction
 
 T = TypeVar("T")
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class RowSettings(TypedDict, total=False):
+    """The settings of `job.rows`."""
+
+    fieldnames: Sequence[str] | None
+    skip_lines: int | None
+    delimiter: str | None
+    quotechar: str | None
+    escapechar: str | None
+    doublequote: bool | None
+    skipinitialspace: bool | None
 
 
 def _text(data: bytes) -> str:
@@ -102,6 +121,7 @@ class Job(Struct, eq=False, gc=False):
             self._message.run
         ):  # Tokenbus's own attributes are left out, so that the rest can be published again
             headers.pop("ce_type", None)
+            headers.pop(FILENAME, None)
         return headers
 
     @property
@@ -119,6 +139,12 @@ class Job(Struct, eq=False, gc=False):
         return Payload(self._message, self._attempt.context).is_tombstone
 
     @property
+    def filename(self) -> str | None:
+        """The name of the file that was published, or of the archive's member. Never open it as a path."""
+        name = Payload(self._message, self._attempt.context).headers().get(FILENAME)
+        return name.decode(errors="replace") if name else None
+
+    @property
     def timestamp(self) -> datetime:
         return self._message.time
 
@@ -134,8 +160,38 @@ class Job(Struct, eq=False, gc=False):
         return Payload(self._message, self._attempt.context).open()
 
     def open_text(self) -> TextIO:
-        """The payload in the profile's encoding, without a BOM and with its line ends as they are."""
-        return text_reader(self.open(), self._attempt.context.step.encoding)
+        """The payload as text in the profile's encoding: unpacked, with no BOM, and its line ends kept."""
+        context = self._attempt.context
+        return text_reader(Payload(self._message, context).open_for_text(), context.step.encoding)
+
+    @overload
+    def rows(self, model: None = None, **settings: Unpack[RowSettings]) -> Iterator[dict[str, Any]]: ...
+
+    @overload
+    def rows(self, model: "builtins.type[Model]", **settings: Unpack[RowSettings]) -> Iterator[Model]: ...
+
+    def rows(
+        self,
+        model: "builtins.type[BaseModel] | None" = None,
+        *,
+        fieldnames: Sequence[str] | None = None,
+        skip_lines: int | None = None,
+        delimiter: str | None = None,
+        quotechar: str | None = None,
+        escapechar: str | None = None,
+        doublequote: bool | None = None,
+        skipinitialspace: bool | None = None,
+    ) -> Iterator[Any]:
+        """The records of the payload or the chunk, CSV or JSON Lines, as dicts or as a pydantic model.
+
+        A chunk is read with the settings that it was cut by. `fieldnames` is for a file with no header.
+        """
+        if fieldnames is not None and (isinstance(fieldnames, str) or not fieldnames):
+            raise UsageError(f"fieldnames must be a list of names, not {fieldnames!r}")
+        dialect = checked(Dialect(delimiter, quotechar, escapechar, doublequote, skipinitialspace))
+        reader = None if model is None else ModelReader(model)
+        options = RowOptions(reader, dialect, checked_skip_lines(skip_lines), fieldnames)
+        return Payload(self._message, self._attempt.context).rows(options)
 
     def read(self) -> bytes:
         message = self._message
@@ -180,10 +236,16 @@ class Job(Struct, eq=False, gc=False):
         """For the `on_complete` of a route with `results = true`: each call's counter and value, in order."""
         return self.step.call_results()
 
-    def output(self) -> TextIO:
-        """Open a new sheet for the routes with `content = "output"`."""
+    @overload
+    def output(self, *, binary: Literal[False] = False) -> TextIO: ...
+
+    @overload
+    def output(self, *, binary: Literal[True]) -> BinaryIO: ...
+
+    def output(self, *, binary: bool = False) -> IO[Any]:
+        """Open a new sheet for the routes with `content = "output"`. No route converts a binary one."""
         self._attempt.refuse_if_ended()
-        return self.step.new_sheet()
+        return self.step.new_sheet(binary)
 
     @property
     def db(self) -> "Connection":

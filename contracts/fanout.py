@@ -49,6 +49,20 @@ class Listed(Struct, omit_defaults=True):
     file: str | None = None
 
 
+class Dialect(Struct, frozen=True, omit_defaults=True):
+    """The csv module's settings for a file. None is one that was not given, and "" is no such character."""
+
+    delimiter: str | None = None
+    quotechar: str | None = None
+    escapechar: str | None = None
+    doublequote: bool | None = None
+    skipinitialspace: bool | None = None
+
+    @property
+    def quote(self) -> str:
+        return '"' if self.quotechar is None else self.quotechar
+
+
 class FanOut(Struct, kw_only=True, omit_defaults=True):
     """Everything that Tokenbus sends is one, a single call included. It never changes once begun."""
 
@@ -77,6 +91,10 @@ class FanOut(Struct, kw_only=True, omit_defaults=True):
     spool: str | None = None
     """The stored file that holds them otherwise."""
     payload: str | None = None
+    dialect: Dialect | None = None
+    """What its CSV chunks were cut by. Release 0.1.0 did not record it."""
+    has_members: bool = False
+    """Each token names a member of an archive, and the range of the payload that holds it."""
     tombstone: bool = False
     """It hands on a record that had no value. As an event it has none either."""
     headers: list[tuple[str, bytes]] = []

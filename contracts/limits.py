@@ -11,6 +11,14 @@ ROUTE_DEPTH = 1000
 PROJECT_FILE_BYTES = 4 * 1024 * 1024
 ERROR_CHARACTERS = 2000
 TRACEBACK_CHARACTERS = 16_000
+RECORD_BYTES = 32 * 1024 * 1024
+"""A line of a file that is cut into chunks or rows, and a field in it."""
+MEMBERS = 100_000
+"""The entries of a zip or tar, folders included."""
+MEMBER_LIST_BYTES = 32 * 1024 * 1024
+"""A zip's directory, or all the names in a tar."""
+ARCHIVE_DEPTH = 4
+"""Archives inside one another. A tar.gz counts as two."""
 RESULT_BYTES = 64 * 1024
 TYPE_CHARACTERS = 255
 DELAY_SECONDS = 3660 * 86_400

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import IO, Any
 
@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from tokenbus.backends import tracing
 from tokenbus.backends.bus import RefusedError
 from tokenbus.backends.ledger import files
+from tokenbus.backends.payloads import scratch
 from tokenbus.backends.processes import Identity
 from tokenbus.backends.stores import Stores
 from tokenbus.contracts import limits, messages, variables
@@ -28,7 +29,8 @@ from tokenbus.contracts.fanout import LONE_RUN, FanOut, Target, derive_id, new_d
 from tokenbus.contracts.profile import Step
 from tokenbus.producers import events, spool
 from tokenbus.producers.bundler import Bundler, make_bundle, marked_as_event
-from tokenbus.producers.lines import read_lines, with_keys
+from tokenbus.producers.files.filenames import filename_header
+from tokenbus.producers.files.lines import read_lines, with_keys
 from tokenbus.producers.relay import Relay
 from tokenbus.producers.rounds import partition_of
 from tokenbus.producers.transactional import OutboxWriter
@@ -95,6 +97,7 @@ class Publisher:
         self._stores, self._config = stores, stores.config
         self._relay = Relay(stores, f"publisher-{secrets.token_hex(6)}")
         self._outboxes = OutboxWriter(stores)
+        self._read_lines = partial(read_lines, scratch=partial(scratch, stores.config))
         self._delayed_keys: dict[str, tuple[float, set[bytes]]] = {}
         """For each topic: until when this is trusted, and the keys that wait for a refused fan-out."""
 
@@ -135,6 +138,8 @@ class Publisher:
         what.check()
         key = events.key_of(what.key, what.data)
         headers = events.headers_of(what.data, what.headers, what.type, step.encoding if step else "utf-8")
+        if not what.lines:
+            headers += filename_header(what.data, what.headers)
         return step, FanOut(
             id="",
             run="",
@@ -240,6 +245,7 @@ class Publisher:
                     headers = fanout.headers + events.headers_of(
                         event.data, event.headers, event.type, encoding
                     )
+                    headers += filename_header(event.data, event.headers)
                     bundler.add(what.topic, step, event.data, events.key_of(event.key, event.data), headers)
                 except (UsageError, DataError) as error:
                     raise UsageError(f"event {number:,}: {error}") from None
@@ -254,7 +260,7 @@ class Publisher:
         encoding, name = step.encoding if step else "utf-8", _name_of(what.data)
         described = {} if "content-type" in what.headers else {"content-type": events.json_type(encoding)}
         with events.opened(what.data, encoding) as source:
-            lines = chain.from_iterable(read_lines(source, step.encoding if step else None, name))
+            lines = chain.from_iterable(self._read_lines(source, step.encoding if step else None, name))
             for line, key in with_keys(lines, str(what.key_field), name):
                 yield Event(line.decode(), key=key, headers=described)
 
@@ -262,7 +268,9 @@ class Publisher:
         encoding = setting or "utf-8"
         with events.opened(what.data, encoding) as source:
             if what.lines:
-                lines = spool.write(self._stores, holder, read_lines(source, setting, _name_of(what.data)))
+                lines = spool.write(
+                    self._stores, holder, self._read_lines(source, setting, _name_of(what.data))
+                )
                 fanout = replace(fanout, form="lines", encoding=None if encoding == "utf-8" else encoding)
                 lines.fill(fanout)
                 return fanout
@@ -287,7 +295,7 @@ class Publisher:
         name = str(tokens) if isinstance(tokens, os.PathLike) else "the token file"
         with events.opened(tokens, "utf-8") as source:
             trimmed = (
-                line.decode().strip() for block in read_lines(source, encoding, name) for line in block
+                line.decode().strip() for block in self._read_lines(source, encoding, name) for line in block
             )
             return spool.tokens(self._stores, holder, filter(None, trimmed), name)
 

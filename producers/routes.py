@@ -1,14 +1,11 @@
 """Making a finished handler's routes ready: token lists spooled, payloads converted, fan-outs described."""
 
-import io
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO, Protocol
+from typing import Any
 
 from msgspec.structs import replace
 
-from tokenbus.backends.payloads import scratch
 from tokenbus.backends.stores import Stores
 from tokenbus.contracts import limits, messages, variables
 from tokenbus.contracts.errors import DataError
@@ -17,10 +14,13 @@ from tokenbus.contracts.profile import FinalizedRoute, Route, Step
 from tokenbus.contracts.text import suggestion
 from tokenbus.producers import spool
 from tokenbus.producers.bundler import make_bundle, marked_as_event
-from tokenbus.producers.chunks import Chunks
-from tokenbus.producers.recode import recode
+from tokenbus.producers.files.chunks import Chunks
+from tokenbus.producers.files.content import Content, Received, Sheet
+from tokenbus.producers.files.filenames import FILENAME
+from tokenbus.producers.files.members import Members
 from tokenbus.producers.spool import Spool, TokenList
-from tokenbus.producers.unpack import is_packed, unpacked
+
+_RECIPES = (Chunks, Members)
 
 
 @dataclass
@@ -62,30 +62,9 @@ class Origin:
         return derive_id(self.job, route.name, sheet)
 
 
-class Received(Protocol):
-    """A job's payload as it came."""
-
-    @property
-    def exists(self) -> bool: ...
-
-    @property
-    def is_tombstone(self) -> bool:
-        """It stands for a record with no value, which deletes its key on a compacted topic."""
-
-    @property
-    def backup(self) -> str | None:
-        """Its name in the payload store, if it is a whole file there."""
-
-    @property
-    def value(self) -> bytes | None:
-        """Its bytes, if they are an event's value."""
-
-    def header(self, name: str) -> bytes | None: ...
-
-    def open_raw(self) -> BinaryIO: ...
-
-
 class Preparation:
+    """Makes the plan of one job."""
+
     def __init__(
         self,
         stores: Stores,
@@ -93,13 +72,13 @@ class Preparation:
         origin: Origin,
         received: Received,
         values: dict[str, Any],
-        sheets: Sequence[BinaryIO],
+        sheets: Sequence[Sheet],
     ) -> None:
         self._stores, self._step, self._origin, self._config = stores, step, origin, stores.config
         self._received, self._values, self._sheets = received, values, sheets
         self._spools: dict[tuple[str, str], Spool | DataError] = {}
         self._lists: dict[str, Listed] = {}
-        self._payloads: dict[object, str] = {}
+        self._content = Content(stores, step, origin.job, received)
 
     def plan(self) -> Plan:
         routes = self._step.routes
@@ -116,7 +95,7 @@ class Preparation:
                 route=str(route.name), on_success=route.on_success, on_error=route.on_error, counter=counter
             )
             try:
-                sheets = [[sheet] for sheet in self._sheets] if route.per_sheet else [list(self._sheets)]
+                sheets = self._sheets_by_fanout(route) if route.content == "output" else [[]]
                 leg.fanouts = [self._fanout(route, number, each) for number, each in enumerate(sheets)]
             except DataError as error:
                 leg.error = str(error)
@@ -127,10 +106,21 @@ class Preparation:
         self._add_variables(legs)
         return Plan(legs=[leg for _, leg in legs])
 
+    def _sheets_by_fanout(self, route: Route) -> list[list[Sheet]]:
+        """Give the sheets of each fan-out of an output route.
+
+        With no sheet it has a fan-out only to hand on a tombstone, or to call its on_complete.
+        """
+        if route.per_sheet:
+            return [[sheet] for sheet in self._sheets]
+        return (
+            [list(self._sheets)] if self._sheets or route.on_complete or self._received.is_tombstone else []
+        )
+
     def _spool_variable(self, route: Route) -> None:
         name = route.parameters
         value = self._values.get(name or "")
-        if not name or value is None or isinstance(value, Chunks) or self._spool_key(route) in self._spools:
+        if not name or value is None or isinstance(value, _RECIPES) or self._spool_key(route) in self._spools:
             return
         try:
             spooled = spool.tokens(
@@ -149,7 +139,7 @@ class Preparation:
         name = str(route.parameters)
         return name, route.delimiter if isinstance(self._values[name], str) else ""
 
-    def _fanout(self, route: Route, number: int, sheets: list[BinaryIO]) -> FanOut:
+    def _fanout(self, route: Route, number: int, sheets: list[Sheet]) -> FanOut:
         origin = self._origin
         callee = self._config.step(route.target) if route.target else None
         target = (
@@ -165,114 +155,85 @@ class Preparation:
             fanout.key = messages.key_bytes(variables.fill(route.key, self._values))
         elif not route.parameters and route.ordered and origin.key is not None:
             fanout.key, fanout.carries_key = messages.key_bytes(origin.key), True
-        name = route.parameters
-        if name and self._values.get(name) is None:
-            hint = suggestion(name, self._values.keys() - {name})
-            raise DataError(f'the variable "{name}", which holds the token list, is not set{hint}')
-        encoding = callee.encoding if callee else "utf-8"
         # A handler that writes output has replaced the tombstone; one that writes none hands it on.
-        fanout.tombstone = not (route.content == "output" and sheets) and self._received.is_tombstone
-        if not callee and not name:
+        fanout.tombstone = not sheets and self._received.is_tombstone
+        if route.content == "output" and not sheets and not fanout.tombstone:
+            fanout.form = "tokens"
+            spool.write(self._stores, origin.job, []).fill(fanout)
+        elif route.parameters:
+            self._fill_tokens(fanout, route, sheets, callee)
+        elif not callee:
             self._fill_event(fanout, route, sheets)
         elif not fanout.tombstone and not isinstance(route, FinalizedRoute):
-            fanout.payload = self._payload(route, sheets, encoding)
-        if name:
-            self._fill_tokens(fanout, route, callee, encoding)
+            fanout.payload = self._content.payload(route, sheets, callee.encoding)
         return fanout
 
     def _headers(self, route: Route) -> list[tuple[str, bytes]]:
-        """Give the trace, and what still describes a payload that is handed on as it came."""
+        """Give the trace, and what still describes a payload that is handed on."""
         headers = list(self._origin.trace)
-        if route.content == "as_received" and not isinstance(route, FinalizedRoute):
-            is_event = route.topic and not route.parameters
-            for name in ("content-type", "ce_type") if is_event else ("content-type",):
-                if (value := self._received.header(name)) and not value.startswith(b"tokenbus."):
-                    headers.append((name, value))
+        if route.content == "output" or isinstance(route, FinalizedRoute):
+            return headers
+        if received := self._received.headers():
+            if route.content == "as_received":
+                is_event = route.topic and not route.parameters
+                for name in ("content-type", "ce_type") if is_event else ("content-type",):
+                    if (value := received.get(name)) and not value.startswith(b"tokenbus."):
+                        headers.append((name, value))
+            if filename := received.get(FILENAME):
+                headers.append((FILENAME, filename))
         return headers
 
-    def _fill_tokens(self, fanout: FanOut, route: Route, callee: Step | None, encoding: str) -> None:
-        name = str(route.parameters)
-        if isinstance(recipe := self._values[name], Chunks):
-            fanout.form, spooled = "chunks", self._chunks(recipe, fanout.payload, callee, encoding)
-            self._lists.setdefault(name, spooled.listed())
+    def _fill_tokens(self, fanout: FanOut, route: Route, sheets: list[Sheet], callee: Step | None) -> None:
+        name, encoding = str(route.parameters), callee.encoding if callee else "utf-8"
+        if (value := self._values.get(name)) is None:
+            hint = suggestion(name, self._values.keys() - {name})
+            raise DataError(f'the variable "{name}", which holds the token list, is not set{hint}')
+        fanout.form = "tokens"
+        if isinstance(value, Chunks):
+            limit = (callee and callee.unpack_limit) or self._step.unpack_limit
+            if not fanout.tombstone:
+                fanout.payload = self._content.text_payload(route, sheets, encoding, limit)
+            spooled = self._cut(fanout, value, encoding)
+        elif isinstance(value, Members):
+            fanout.payload, tokens = self._content.members(value, route, sheets, encoding)
+            fanout.has_members = True
+            spooled = spool.tokens(self._stores, self._origin.job, tokens, "the members")
         elif isinstance(found := self._spools[self._spool_key(route)], DataError):
             raise found
         else:
-            fanout.form, spooled = "tokens", found
+            spooled = found
+            if not fanout.tombstone and not isinstance(route, FinalizedRoute):
+                fanout.payload = self._content.payload(route, sheets, encoding)
+        if name not in self._lists:
+            self._lists[name] = spooled.listed()
         fanout.token_variable = variables.called(name)
         lanes = route.lanes if route.ordered else self._config.kafka.partitions
         fanout.lanes = 1 if fanout.target.single else lanes
         spooled.fill(fanout)
 
-    def _chunks(self, recipe: Chunks, payload: str | None, callee: Step | None, encoding: str) -> Spool:
+    def _cut(self, fanout: FanOut, recipe: Chunks, encoding: str) -> Spool:
         """Cut the very bytes that the follow-up will open."""
-        if not payload:
+        if not fanout.payload:
             raise DataError("the job has no payload to cut into chunks")
-        with self._stores.payloads.open(payload) as stored, scratch(self._config) as plain:
-            source = stored
-            if callee and callee.unpack and is_packed(stored):
-                shutil.copyfileobj(unpacked(stored, callee.unpack_limit), plain, 1024 * 1024)
-                plain.seek(0)
-                source = plain
-            return spool.tokens(self._stores, self._origin.job, recipe.cut(source, encoding), "the chunks")
+        with self._stores.payloads.open(fanout.payload) as stored:
+            cut = recipe.cut(stored, encoding)
+            fanout.form, fanout.dialect = "chunks", cut.dialect
+            return spool.tokens(self._stores, self._origin.job, cut.tokens, "the chunks")
 
-    def _write(self, route: Route, sheets: list[BinaryIO], encoding: str, sink: BinaryIO) -> None:
-        if route.content == "output":
-            for sheet in sheets:
-                sheet.seek(0)
-            recode(sheets, sink, self._step.encoding, encoding)
-            return
-        with self._received.open_raw() as source:
-            if route.content == "as_received":
-                shutil.copyfileobj(source, sink, 1024 * 1024)
-            else:
-                recode([unpacked(source, self._step.unpack_limit)], sink, self._step.encoding, encoding)
-
-    def _payload(self, route: Route, sheets: list[BinaryIO], encoding: str) -> str | None:
-        """The stored payload of a route's calls. Routes that need the same bytes share them."""
-        if route.content != "output":
-            if not self._received.exists:
-                return None
-            if self._received.backup and (route.content == "as_received" or self._is_as_wanted(encoding)):
-                return self._received.backup
-        same = (
-            route.content if route.content == "as_received" else (route.content, encoding, *map(id, sheets))
-        )
-        if same not in self._payloads:
-            with self._stores.new_file("payload", self._origin.job) as (name, sink):
-                self._write(route, sheets, encoding, sink)
-            self._payloads[same] = name
-        return self._payloads[same]
-
-    def _is_as_wanted(self, encoding: str) -> bool:
-        with self._received.open_raw() as source:
-            return encoding == self._step.encoding and not is_packed(source)
-
-    def _fill_event(self, fanout: FanOut, route: Route, sheets: list[BinaryIO]) -> None:
-        """A small event is the record's value, so that any client can read it."""
+    def _fill_event(self, fanout: FanOut, route: Route, sheets: list[Sheet]) -> None:
+        """Make a small event the record's value, so that any client can read it, and store a large one."""
         fanout.is_streamed = route.topic not in self._config.unbundled_topics
         try:
-            value = self._small_value(route, sheets)
+            value = self._content.small_value(route, sheets)
         except OverflowError:
-            fanout.payload, fanout.headers = (
-                self._payload(route, sheets, "utf-8"),
-                marked_as_event(fanout.headers),
-            )
+            fanout.payload = self._content.payload(route, sheets, "utf-8")
+            fanout.headers = marked_as_event(fanout.headers)
             return
         fanout.form, fanout.outbox = "event", value
         if fanout.is_streamed:
             make_bundle(fanout)
         else:
             fanout.name_list(new_digest(fanout.outbox).digest())
-
-    def _small_value(self, route: Route, sheets: list[BinaryIO]) -> bytes:
-        """Give a route's content, or raise OverflowError if a record cannot hold it."""
-        at_hand = self._received.value if route.content == "as_received" else None
-        if at_hand is not None and len(at_hand) <= limits.EVENT_BYTES:
-            return at_hand
-        sink = _Small()
-        self._write(route, sheets, "utf-8", sink)
-        return sink.getvalue()
 
     def _add_variables(self, legs: list[tuple[Route, Leg]]) -> None:
         if not self._values:
@@ -320,10 +281,3 @@ class Preparation:
             token_variable=None,
             waited_for=False,
         )
-
-
-class _Small(io.BytesIO):
-    def write(self, data: Any) -> int:
-        if self.tell() + len(data) > limits.EVENT_BYTES:
-            raise OverflowError
-        return super().write(data)

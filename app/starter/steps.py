@@ -1,6 +1,13 @@
 """The handlers. tokenbus.toml says which follows which."""
 
+from pydantic import BaseModel
+
 from tokenbus import Job, tokens
+
+
+class Order(BaseModel):
+    id: int
+    cents: int
 
 
 def split(job: Job) -> None:
@@ -15,3 +22,9 @@ def add(job: Job) -> None:
 
 def report(job: Job) -> None:
     print(f"all {job.vars['MSG_CALL_done']} ranges are done")
+
+
+def total(job: Job) -> int:
+    cents = sum(order.cents for order in job.rows(Order))  # CSV or JSON Lines, also from an archive
+    print(f"the orders in {job.filename or 'the input'} add up to {cents:,} cents")
+    return cents

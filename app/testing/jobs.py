@@ -28,6 +28,7 @@ from tokenbus.contracts.messages import Message
 from tokenbus.contracts.profile import Profile
 from tokenbus.producers import events
 from tokenbus.producers.events import Delay, Time
+from tokenbus.producers.files.filenames import FILENAME, filename_header
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection
@@ -53,7 +54,7 @@ class Published:
         def text(data: bytes | None) -> str:
             return (data or b"").decode(errors="surrogateescape")
 
-        headers = {name: text(value) for name, value in message.headers if name != "ce_type"}
+        headers = {name: text(value) for name, value in message.headers if name not in ("ce_type", FILENAME)}
         key = None if message.key is None else text(message.key)
         return cls(topic, message.value, key, message.type, headers, delay)
 
@@ -83,6 +84,7 @@ class _MadeJob(Job, dict=True, weakref=True, gc=True):  # so that a test can pat
 
     id, message_id, run = map(_given_or_usual, ("id", "message_id", "run"))
     profile, topic, token, replayed = map(_given_or_usual, ("profile", "topic", "token", "replayed"))
+    filename = _given_or_usual("filename")
     db, async_db = map(_required, ("db", "async_db"))
 
     def publish(
@@ -112,7 +114,8 @@ class _MadeJob(Job, dict=True, weakref=True, gc=True):  # so that a test can pat
 def _message(data: Data, key: Key, headers: HeaderValues | None, kind: str | None, encoding: str) -> Message:
     with events.opened(data, encoding) as payload:
         value = None if data is TOMBSTONE else payload.read()
-    return Message(0, 0, events.key_of(key, data), value, events.headers_of(data, headers, kind, encoding))
+    sent = events.headers_of(data, headers, kind, encoding) + filename_header(data, headers)
+    return Message(0, 0, events.key_of(key, data), value, sent)
 
 
 def make_job(
@@ -124,6 +127,7 @@ def make_job(
     key: Key = None,
     headers: HeaderValues | None = None,
     type: str | None = None,
+    filename: str | None = None,
     timestamp: datetime | None = None,
     db: Connection | None = None,
     async_db: "AsyncConnection | None" = None,
@@ -149,6 +153,7 @@ def make_job(
     message.offset, message.counter, message.attempts = counter - 1, counter, attempt - 1
     message.timestamp = round((timestamp or datetime.now(UTC)).timestamp() * 1000)
     members = {"id": id, "message_id": message_id, "run": run, "profile": profile, "topic": topic}
+    members["filename"] = filename
     members |= {"token": token, "replayed": replayed, "db": db, "async_db": async_db}  # type: ignore[dict-item]
     given: dict[str, Any] = {name: value for name, value in members.items() if value is not None}
     if results is not None:
@@ -159,13 +164,14 @@ def make_job(
     return job
 
 
-def outputs(job: Job) -> list[str]:
-    """The text of each sheet that the handler opened with `job.output()`."""
-    texts = []
+def outputs(job: Job) -> list[Any]:
+    """The text of each sheet that the handler opened with `job.output()`; of a binary one, the bytes."""
+    contents: list[str | bytes] = []
     for sheet in job.step.finished_sheets():
-        sheet.seek(0)
-        texts.append(sheet.read().decode(job.step.profile.encoding))
-    return texts
+        sheet.file.seek(0)
+        data = sheet.file.read()
+        contents.append(data if sheet.is_binary else data.decode(job.step.profile.encoding))
+    return contents
 
 
 def published(job: Job) -> list[Published]:

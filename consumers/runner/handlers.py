@@ -22,7 +22,7 @@ from tokenbus.contracts.errors import Reject, Retry, TokenbusError, UsageError
 from tokenbus.contracts.functions import LOCAL_FUNCTIONS, LOCAL_MODULE
 from tokenbus.contracts.profile import Step
 from tokenbus.contracts.text import suggestion
-from tokenbus.producers.recode import explain
+from tokenbus.producers.files.recode import explain
 
 Handler = Callable[..., Any]
 _YIELDS = "yields, so it would never run; put tokens in job.vars"

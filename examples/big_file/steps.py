@@ -1,8 +1,16 @@
-import csv
 import shutil
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from tokenbus import tokens
+
+
+class Order(BaseModel):
+    id: int
+    customer: str
+    item: str
+    cents: int
 
 
 def split(job):
@@ -11,9 +19,9 @@ def split(job):
 
 
 def load(job):
-    with job.open_text() as part:  # the header, and this job's rows only
-        rows = [(job.run, r["id"], r["customer"], r["item"], r["cents"]) for r in csv.DictReader(part)]
-    job.db.exec_driver_sql("INSERT INTO orders VALUES (?, ?, ?, ?, ?)", rows)
+    rows = [(job.run, o.id, o.customer, o.item, o.cents) for o in job.rows(Order)]  # this job's rows only
+    if rows:
+        job.db.exec_driver_sql("INSERT INTO orders VALUES (?, ?, ?, ?, ?)", rows)
 
 
 def report(job):

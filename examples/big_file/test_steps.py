@@ -34,5 +34,6 @@ def test_each_order_is_loaded_once_and_in_order(project, tmp_path):
 
 def test_a_file_without_a_column_loads_nothing(project):
     run = project.run("split", b"id,customer,item\n1,Ana,Lamp\n")
-    assert (run.state, run.failures[0].error) == ("held", "KeyError: 'cents'")
+    assert run.state == "held"
+    assert 'line 2: the row does not fit Order: there is no "cents"' in run.failures[0].error
     assert project.query("warehouse", "SELECT * FROM orders") == []

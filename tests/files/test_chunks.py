@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from tests.files.streams import seeded
 from tokenbus.contracts.errors import DataError
-from tokenbus.producers import records
-from tokenbus.producers.chunks import window
-from tokenbus.producers.recode import text_reader
+from tokenbus.contracts.limits import RECORD_BYTES
+from tokenbus.producers.files import units
+from tokenbus.producers.files.chunks import window
+from tokenbus.producers.files.recode import text_reader
 from tokenbus.tokens import csv_chunks, line_chunks
 
 # U+0A22 and U+220A hold the bytes of a quote and of a line break in UTF-16.
@@ -22,7 +23,7 @@ blocks = st.sampled_from([2, 7, 64, 4096])
 
 
 def pieces(recipe, data, encoding="utf-8"):
-    tokens = recipe.cut(io.BytesIO(data), encoding)
+    tokens = recipe.cut(io.BytesIO(data), encoding).tokens
     return [text_reader(window(io.BytesIO(data), token), encoding).read() for token in tokens]
 
 
@@ -33,7 +34,7 @@ def rows(text, delimiter=","):
 @seeded
 @given(st.text(TRICKY, max_size=80), encodings, sizes, blocks)
 def test_line_chunks_add_up_to_the_file(text, encoding, size, block):
-    with patch.object(records, "_BLOCK", block):
+    with patch.object(units, "_BLOCK", block):
         parts = pieces(line_chunks(size), text.encode(encoding), encoding)
     assert "".join(parts) == text
     assert all(part.endswith(("\r", "\n")) for part in parts[:-1])
@@ -60,7 +61,7 @@ def test_each_record_arrives_once_under_the_header(
         csv.writer(line := io.StringIO(), delimiter=delimiter).writerow(row)
         lines.append(line.getvalue().removesuffix("\r\n"))
     text = above.format(delimiter) + end.join(lines) + end * closed
-    with patch.object(records, "_BLOCK", block):
+    with patch.object(units, "_BLOCK", block):
         parts = [rows(part, delimiter) for part in pieces(csv_chunks(size), text.encode(encoding), encoding)]
     assert all(part[0] == header and part[1:] for part in parts)
     assert [row for part in parts for row in part[1:]] == table
@@ -71,7 +72,7 @@ def test_each_record_arrives_once_under_the_header(
 @given(st.text('a,;""\r\n', max_size=30), st.integers(1, 12), blocks)
 def test_any_text_is_cut_as_the_csv_module_reads_it(text, size, block):
     try:
-        with patch.object(records, "_BLOCK", block):
+        with patch.object(units, "_BLOCK", block):
             parts = pieces(csv_chunks(size, header=False, delimiter=","), text.encode())
     except DataError:
         with pytest.raises(csv.Error):
@@ -96,7 +97,7 @@ def test_stray_quotes_are_text():
 @pytest.mark.parametrize("size", [1, 1000])
 def test_an_unclosed_quote_has_its_line(later, end, encoding, size):
     data = end.join(["id,name", '1,"a', 'b"', "", '2,"open', "3,c", later, ""]).encode(encoding)
-    with patch.object(records, "_BLOCK", 8), pytest.raises(DataError, match="on line 5 is never closed"):
+    with patch.object(units, "_BLOCK", 8), pytest.raises(DataError, match="on line 5 is never closed"):
         pieces(csv_chunks(size), data, encoding)
 
 
@@ -113,8 +114,8 @@ def test_a_doubtful_delimiter_is_an_error_only_where_it_matters():
 @pytest.mark.parametrize("block", range(2, 12))
 def test_a_title_is_not_taken_for_the_header(title, block):
     data = f"{title}id;name\n1;a\n2;b\n3;c\n".encode("utf-8-sig")
-    with patch.object(records, "_BLOCK", block):
-        with pytest.raises(DataError, match=r"line 1 has one field.*csv_chunks\(skip_lines=2\)"):
+    with patch.object(units, "_BLOCK", block):
+        with pytest.raises(DataError, match=r"line 1 has one field.*skip_lines=2"):
             pieces(csv_chunks(8), data)
         assert pieces(csv_chunks(8, skip_lines=2), data) == ["id;name\n1;a\n2;b\n", "id;name\n3;c\n"]
         assert pieces(csv_chunks(100, skip_lines=0), data) == [data.decode("utf-8-sig")]
@@ -134,7 +135,7 @@ def test_no_records_make_no_chunks(data):
 
 
 def test_a_chunk_ends_with_the_record_that_reaches_the_size():
-    assert list(csv_chunks("1kB").cut(io.BytesIO(b"id\n" + b"123456\n" * 300), "utf-8")) == [
+    assert list(csv_chunks("1kB").cut(io.BytesIO(b"id\n" + b"123456\n" * 300), "utf-8").tokens) == [
         {"header": 3, "start": 3, "end": 1004},
         {"header": 3, "start": 1004, "end": 2005},
         {"header": 3, "start": 2005, "end": 2103},
@@ -157,7 +158,7 @@ def test_bytes_that_chunks_would_not_fit_are_refused(data, encoding, message):
 
 def test_an_endless_line_is_refused():
     with pytest.raises(DataError, match="line 3 is longer than 32 MB"):
-        pieces(line_chunks(1), b"a\nb\n" + b"x" * (records.MAX_LINE + 1))
+        pieces(line_chunks(1), b"a\nb\n" + b"x" * (RECORD_BYTES + 1))
 
 
 @seeded

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.files.streams import Pipe, seeded
 from tokenbus.contracts.errors import DataError
-from tokenbus.producers.lines import MAX_LINE, read_lines
+from tokenbus.producers.files.lines import MAX_LINE, read_lines
 
 
 def lines_of(stream, encoding="utf-8"):

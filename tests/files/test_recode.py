@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.files.streams import Pipe, seeded
 from tokenbus.contracts.errors import DataError
-from tokenbus.producers.recode import explain, recode, text_reader
+from tokenbus.producers.files.recode import explain, recode, text_reader
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252", "gb18030"]
 texts = st.text("aé€\r\n,", max_size=30)

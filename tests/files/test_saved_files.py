@@ -16,15 +16,14 @@ profiles.token.handler = "steps:token"
 profiles.line = { handler = "steps:line", subscribe = ["orders"] }
 """
 HANDLERS = """
-import csv
 from tokenbus import tokens
 
 def split(job):
     job.vars["parts"] = tokens.csv_chunks(size=1)
 
 def rows(job):
-    with job.open_text() as part:
-        note("rows", list(csv.DictReader(part, delimiter=";")))
+    assert job.filename == "März 2027.csv"
+    note("rows", list(job.rows()))
 
 def token(job):
     print(job.token)

@@ -1,42 +1,17 @@
-import bz2
 import gzip
 import io
-import lzma
 import random
 import tracemalloc
-import zipfile
-from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.files.archives import PACKERS, STREAMS, zipped
 from tests.files.streams import seeded
 from tokenbus.contracts.errors import DataError
-from tokenbus.producers import unpack
-from tokenbus.producers.unpack import is_packed, unpacked
-
-
-def zipped(data, method=zipfile.ZIP_DEFLATED, others=()):
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w", method) as archive:
-        for name in others:
-            archive.writestr(name, b"")
-        archive.writestr(zipfile.ZipInfo("export/orders.csv"), data, method)
-    return file.getvalue()
-
-
-STREAMS = {
-    "gzip": partial(gzip.compress, mtime=0),
-    "bz2": bz2.compress,
-    "xz": partial(lzma.compress, preset=0),
-}
-PACKERS = STREAMS | {
-    "zip": zipped,
-    "zip-stored": partial(zipped, method=zipfile.ZIP_STORED),
-    "zip-bz2": partial(zipped, method=zipfile.ZIP_BZIP2),
-    "zip-lzma": partial(zipped, method=zipfile.ZIP_LZMA),
-}
+from tokenbus.producers.files import unpack
+from tokenbus.producers.files.unpack import is_packed, unpacked
 
 
 def read(data, limit=None):
@@ -133,7 +108,7 @@ def test_the_default_limit_grows_with_the_archive(monkeypatch):
         read(gzip.compress(bytes(100_001)))
 
 
-@pytest.mark.parametrize("kind", ["gzip", "bz2", "xz", "zip", "zip-bz2"])
+@pytest.mark.parametrize("kind", ["gzip", "bz2", "xz", "zstd", "lz4", "zip", "zip-bz2"])
 def test_memory_stays_flat(kind):
     content = unpacked(io.BytesIO(PACKERS[kind](bytes(20_000_000))), None)
     tracemalloc.start()

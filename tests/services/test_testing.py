@@ -14,7 +14,14 @@ from tokenbus.testing import Published, Sandbox, make_job, published
 def test_a_made_job_has_any_member_that_is_given():
     members = {"id": "i", "message_id": "m", "run": "r", "profile": "p", "topic": "t", "replayed": True}
     members |= {"type": "y", "timestamp": datetime(2030, 1, 1, tzinfo=UTC), "attempt": 3, "counter": 4}
-    members |= {"key": "k", "headers": {"h": "v"}, "token": [1], "state": 5, "vars": {"a": 1}}
+    members |= {
+        "key": "k",
+        "headers": {"h": "v"},
+        "token": [1],
+        "state": 5,
+        "filename": "f",
+        "vars": {"a": 1},
+    }
     members |= {"db": object(), "async_db": object()}
     job = make_job(TOMBSTONE, results=["a", "b"], **members)
     found = {name: getattr(job, name) for name in members}

@@ -1,6 +1,7 @@
 """Read the lines of a `--tokens` or `--lines` input."""
 
 import io
+import tempfile
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
@@ -8,20 +9,22 @@ from msgspec import DecodeError, json
 
 from tokenbus.contracts.errors import DataError
 from tokenbus.contracts.text import suggestion
-from tokenbus.producers.recode import Decoder, WrongEncoding
-from tokenbus.producers.unpack import unpacked
+from tokenbus.producers.files.recode import Decoder, WrongEncoding
+from tokenbus.producers.files.unpack import Scratch, unpacked
 
 MAX_LINE = 512 * 1024
 
 
-def read_lines(stream: BinaryIO, encoding: str | None, what: str) -> Iterator[list[bytes]]:
+def read_lines(
+    stream: BinaryIO, encoding: str | None, what: str, scratch: Scratch = tempfile.TemporaryFile
+) -> Iterator[list[bytes]]:
     """Give blocks of the lines that are not blank, as UTF-8, without line ends or BOM and untrimmed.
 
     An archive is unpacked. `encoding` is the profile's, or None for a topic that is no profile's.
     `what` names the input in errors.
     """
     try:
-        for lines in _all_lines(_plain(stream), encoding or "utf-8"):
+        for lines in _all_lines(_plain(stream, scratch), encoding or "utf-8"):
             if filled := list(filter(bytes.strip, lines)):
                 yield filled
     except DataError as error:
@@ -50,10 +53,10 @@ def with_keys(lines: Iterable[bytes], field: str, what: str) -> Iterator[tuple[b
         yield line, str(value)
 
 
-def _plain(stream: BinaryIO) -> BinaryIO:
-    """A file that its caller has begun to read goes on from there."""
+def _plain(stream: BinaryIO, scratch: Scratch) -> BinaryIO:
+    """Unpack a file. One that its caller has begun to read goes on from there as it is."""
     at_start = isinstance(stream, io.IOBase) and stream.seekable() and not stream.tell()
-    return unpacked(stream, None) if at_start else stream
+    return unpacked(stream, None, as_text=True, scratch=scratch) if at_start else stream
 
 
 def _all_lines(stream: BinaryIO, encoding: str) -> Iterator[list[bytes]]:

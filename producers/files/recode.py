@@ -5,11 +5,11 @@ import io
 import itertools
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import BinaryIO, TextIO
 
 from tokenbus.contracts.errors import DataError
-from tokenbus.producers.unpack import MAGIC_LENGTH, packing
+from tokenbus.producers.files.formats import MAGIC_LENGTH, format_of, refusal
 
 _BLOCK = 128 * 1024
 # A byte order mark, the codec of the text after it, and the codec that reads both. Longest first.
@@ -39,19 +39,34 @@ class WrongEncoding(DataError):
         self.cause = cause
 
 
-def recode(sources: Iterable[BinaryIO], sink: BinaryIO, source_encoding: str, target_encoding: str) -> None:
+def is_same_encoding(one: str, other: str) -> bool:
+    return codecs.lookup(one).name == codecs.lookup(other).name
+
+
+def recode(
+    sources: Iterable[BinaryIO],
+    sink: BinaryIO,
+    source_encoding: str,
+    target_encoding: str,
+    binary: Collection[BinaryIO] = (),
+) -> None:
     """Write the sources to `sink` as one text in `target_encoding`, with their line ends as they are.
 
-    A single source between equal encodings is copied byte for byte. To see whether it is single, the
-    second source is fetched before the first is read. No stream is closed.
+    The sources in `binary` are copied byte for byte, and so is a single one between equal encodings. To see
+    whether it is single, the second source is fetched before the first is read. No stream is closed.
     """
     sources = iter(sources)
     first = list(itertools.islice(sources, 2))
-    if len(first) == 1 and codecs.lookup(source_encoding).name == codecs.lookup(target_encoding).name:
+    if len(first) == 1 and is_same_encoding(source_encoding, target_encoding):
         shutil.copyfileobj(first[0], sink, _BLOCK)
         return
     encoder = codecs.getincrementalencoder(target_encoding)()
+    ends_in_text = True
     for number, source in enumerate(itertools.chain(first, sources), 1):
+        ends_in_text = source not in binary
+        if not ends_in_text:
+            shutil.copyfileobj(source, sink, _BLOCK)
+            continue
         decoder = Decoder(source, source_encoding)
         try:
             for text in decoder:
@@ -63,7 +78,8 @@ def recode(sources: Iterable[BinaryIO], sink: BinaryIO, source_encoding: str, ta
                     raise DataError(_misfit(error, target_encoding, decoder.position(before))) from None
         except DataError as error:
             raise DataError(f"sheet {number:,}: {error}" if first[1:] else str(error)) from None
-    sink.write(encoder.encode("", final=True))
+    if ends_in_text:
+        sink.write(encoder.encode("", final=True))
 
 
 def text_reader(stream: BinaryIO, encoding: str) -> TextIO:
@@ -104,11 +120,8 @@ def text_start(head: bytes, encoding: str) -> tuple[str, int]:
     Refuses a file whose first bytes show that it is not text in `encoding`.
     """
     name = codecs.lookup(encoding).name.removesuffix("-sig")
-    if kind := packing(head):
-        raise DataError(
-            f"the data is a {kind} archive, not text; unpack it first "
-            '(unpack = true on a profile, content = "unpacked" on a route)'
-        )
+    if kind := format_of(head):
+        raise refusal(kind)
     for bom, plain, with_bom in _BOMS:
         if head.startswith(bom):
             if name not in (plain, with_bom):

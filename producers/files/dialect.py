@@ -1,0 +1,60 @@
+"""A CSV file's dialect: checking the user's settings, and handing them to the csv module."""
+
+import csv
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from tokenbus.contracts import limits
+from tokenbus.contracts.errors import UsageError
+from tokenbus.contracts.fanout import Dialect
+
+if TYPE_CHECKING:
+    from _csv import Reader
+
+
+def checked(dialect: Dialect) -> Dialect:
+    """Give a dialect back, if the csv module and the cutter can both follow it."""
+    if dialect.delimiter is not None and not _is_character(dialect.delimiter):
+        raise UsageError(f"delimiter must be one ASCII character, such as ';', not {dialect.delimiter!r}")
+    for name, value in ("quotechar", dialect.quotechar), ("escapechar", dialect.escapechar):
+        if value not in (None, "") and (value == " " or not _is_character(value)):
+            raise UsageError(f'{name} must be one ASCII character, or "" for none, not {value!r}')
+    for name, flag in ("doublequote", dialect.doublequote), ("skipinitialspace", dialect.skipinitialspace):
+        if not isinstance(flag, bool | None):
+            raise UsageError(f"{name} must be True or False, not {flag!r}")
+    characters = list(filter(None, (dialect.delimiter, dialect.quote, dialect.escapechar)))
+    if len(set(characters)) < len(characters):
+        raise UsageError("delimiter, quotechar and escapechar must differ")
+    return dialect
+
+
+def checked_skip_lines(count: int | str | None) -> int | None:
+    if isinstance(count, str) and count.isdecimal():  # a --var is text
+        return int(count)
+    if count is None or (isinstance(count, int) and count >= 0):
+        return count
+    raise UsageError(f"skip_lines must be a whole number, at least 0, not {count!r}")
+
+
+def _is_character(value: object) -> bool:
+    return isinstance(value, str) and len(value) == 1 and value.isascii() and value not in "\r\n\0"
+
+
+def reader(lines: Iterable[str], dialect: Dialect, *, strict: bool = False) -> "Reader":
+    """Give the csv module's reader for a dialect."""
+    if csv.field_size_limit() < limits.RECORD_BYTES:  # it has one limit for the process, of 128 kB at first
+        csv.field_size_limit(limits.RECORD_BYTES)
+    return csv.reader(
+        lines,
+        delimiter=dialect.delimiter or ",",
+        quotechar=dialect.quote or None,
+        quoting=csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE,
+        escapechar=dialect.escapechar or None,
+        doublequote=dialect.doublequote is not False,
+        skipinitialspace=bool(dialect.skipinitialspace),
+        strict=strict,
+    )
+
+
+def is_blank(row: list[str]) -> bool:
+    return not "".join(row).strip()

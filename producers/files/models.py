@@ -1,0 +1,102 @@
+"""Validate a file's rows as a pydantic model, whose fields match names whatever their case and spaces."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import get_args
+
+from msgspec import Raw, json
+from pydantic import AliasChoices, AliasPath, BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from tokenbus.contracts.errors import UsageError
+
+_SEPARATORS = re.compile(r"[\s_-]+")
+_SHOWN_ERRORS = 5
+_decode_members = json.Decoder(dict[str, Raw]).decode
+
+
+class RowError(Exception):
+    """A row does not fit. Its reader adds the line."""
+
+
+class ModelReader:
+    def __init__(self, model: type[BaseModel]) -> None:
+        if not (isinstance(model, type) and issubclass(model, BaseModel)):
+            raise UsageError(f"job.rows takes a pydantic model, not {model!r:.100}")
+        model.model_rebuild()
+        self._model = model
+        self._exact: dict[str, str] = {}
+        """For each name that a field goes by, the key under which pydantic looks for it."""
+        self._nullable = set[str]()
+        """The keys of the fields that have no default, and may be None."""
+        for name, field in model.model_fields.items():
+            aliases = _aliases(field) if model.model_config.get("validate_by_alias", True) else []
+            self._exact |= {alias: alias for alias in aliases}
+            self._exact.setdefault(name, aliases[0] if aliases else name)
+            if field.is_required() and type(None) in get_args(field.annotation):
+                self._nullable.update(aliases or [name])
+        self._loose = {_folded(name): key for name, key in self._exact.items()}
+        self._keys = lru_cache(maxsize=256)(self._match)
+
+    def for_columns(self, names: Sequence[str]) -> Callable[[list[str]], BaseModel]:
+        """Give the function that validates a CSV record under this header."""
+        keys = self._keys(tuple(names))
+        nulls = dict.fromkeys(self._nullable.intersection(keys))
+        validate = self._model.__pydantic_validator__.validate_python
+
+        def convert(row: list[str]) -> BaseModel:
+            values = {key: cell for key, cell in zip(keys, row, strict=True) if cell.strip()}
+            try:
+                found: BaseModel = validate(nulls | values if nulls else values, strict=False)
+            except ValidationError as error:
+                raise self._misfit(error, names, keys) from None
+            return found
+
+        return convert
+
+    def from_json(self, line: str) -> BaseModel:
+        members = _decode_members(line)
+        names = tuple(members)
+        keys = self._keys(names)
+        renamed = line if keys == names else json.encode(dict(zip(keys, members.values(), strict=True)))
+        try:
+            return self._model.model_validate_json(renamed)
+        except ValidationError as error:
+            raise self._misfit(error, names, keys) from None
+
+    def _match(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        """Give the key for each of a file's names. One that no field goes by stays as it is."""
+        keys = tuple(self._exact.get(name) or self._loose.get(_folded(name), name) for name in names)
+        seen: dict[str, str] = {}
+        for name, key in zip(names, keys, strict=True):
+            if name and seen.setdefault(key, name) != name:
+                raise RowError(
+                    f'both {seen[key]!r} and {name!r} match the field "{key}" of {self._model.__name__}'
+                )
+        return keys
+
+    def _misfit(self, error: ValidationError, names: Sequence[str], keys: Sequence[str]) -> RowError:
+        faults = []
+        for fault in error.errors(include_url=False)[:_SHOWN_ERRORS]:
+            place = ".".join(map(str, fault["loc"]))
+            if not place:
+                faults.append(fault["msg"])
+            elif fault["type"] != "missing":
+                faults.append(f"{place} is {fault['input']!r:.100}: {fault['msg']}")
+            elif fault["loc"][0] in keys:
+                faults.append(f"{place} has no value")
+            else:
+                faults.append(f'there is no "{place}" among {list(names)!r:.300}')
+        return RowError(f"the row does not fit {self._model.__name__}: {'; '.join(faults)}")
+
+
+def _aliases(field: FieldInfo) -> list[str]:
+    alias = field.validation_alias
+    choices = alias.choices if isinstance(alias, AliasChoices) else [alias] if alias else []
+    return [str(each.path[0]) if isinstance(each, AliasPath) else each for each in choices]
+
+
+def _folded(name: str) -> str:
+    return _SEPARATORS.sub("", unicodedata.normalize("NFC", name)).casefold()

@@ -1,0 +1,251 @@
+"""`job.rows`: the same rows from a whole file and from its chunks, or an error that names the cause."""
+
+import csv
+import io
+from datetime import date
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import BaseModel, Field
+
+from tests.files.streams import seeded
+from tokenbus.contracts.errors import DataError, UsageError
+from tokenbus.contracts.fanout import Dialect
+from tokenbus.producers.files import units
+from tokenbus.producers.files.models import ModelReader
+from tokenbus.producers.files.rows import RowOptions, Table
+from tokenbus.testing import make_job
+from tokenbus.tokens import csv_chunks, line_chunks
+
+CLEAN = [{"id": "1", "name": "Ana"}, {"id": "2", "name": "Bo"}]
+
+
+class Order(BaseModel):
+    order_id: int
+    name: str = Field("nobody", alias="Customer")
+    day: date | None
+
+
+def whole(text, model=None, encoding="utf-8", **options):
+    job = make_job(text, encoding=encoding)
+    return list(job.rows(model, **options))
+
+
+def read_chunks(recipe, data, model=None, encoding="utf-8", fieldnames=None):
+    cut = recipe.cut(io.BytesIO(data), encoding)
+    options = RowOptions(model and ModelReader(model), Dialect(), None, fieldnames)
+    tables = [Table(io.BytesIO(data), encoding, options, token, cut.dialect) for token in cut.tokens]
+    return [row for table in tables for row in table.rows()]
+
+
+def chunked(text, model=None, encoding="utf-8", size=1, fieldnames=None, **options):
+    recipe = csv_chunks(size, header=not fieldnames, **options)
+    return read_chunks(recipe, text.encode(encoding), model, encoding, fieldnames)
+
+
+both = pytest.mark.parametrize("read", [whole, chunked])
+
+
+@both
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,name\n1,Ana\n2,Bo",
+        "\ufeffid;name\r\n1;Ana\r\n2;Bo\r\n",
+        "id\tname\r1\tAna\r2\tBo\r",
+        "sep=|\nid|name\n1|Ana\n2|Bo\n",
+        " id , name \n1,Ana\n   \n2,Bo\n\t\n",
+        ',\n"",""\n\nid,name\n,\n1,Ana\n2,Bo\n , \n,,,\n',
+        '"id","name"\n"1","Ana"\n"2","Bo"\n',
+        "id,name,\n1,Ana,\n2,Bo,\n",
+        "id;name;;\n1;Ana;;\n2;Bo;;\n;;;\n",
+    ],
+)
+def test_ordinary_spellings_give_the_clean_rows(read, text):
+    assert read(text) == CLEAN
+
+
+@both
+@pytest.mark.parametrize(
+    ("record", "setting", "value"),
+    [
+        ('1,"say \\"hi\\"\nthen go"', {"escapechar": "\\"}, 'say "hi"\nthen go'),
+        ('1,"say \\"hi\\""', {"escapechar": "\\"}, 'say "hi"'),
+        ('1,"two\nlines \\"hi\\" x"', {"escapechar": "\\"}, 'two\nlines "hi" x'),
+        ("1,one\\\ntwo", {"escapechar": "\\"}, "one\ntwo"),
+        ('1, "one\ntwo"', {"skipinitialspace": True}, "one\ntwo"),
+        ('1, "one\n2,two"', {"skipinitialspace": True}, "one\n2,two"),
+        ('1, "one"', {"skipinitialspace": True}, "one"),
+        ("1,'one\ntwo'", {"quotechar": "'"}, "one\ntwo"),
+        ('1, "a \\"b\\"\nc"', {"escapechar": "\\", "skipinitialspace": True}, 'a "b"\nc'),
+    ],
+)
+def test_other_quoting_names_its_setting(read, record, setting, value):
+    text = f"id,name\n0,first\n{record}\n2,Bo\n"
+    with pytest.raises(DataError, match=f"line 3 reads differently with {next(iter(setting))}="):
+        read(text)
+    assert [row["name"] for row in read(text, **setting)] == ["first", value, "Bo"]
+
+
+@both
+def test_what_only_resembles_other_quoting_is_read_as_it_is(read):
+    standard = 'id,name\n1,"C:\\"\n2,"a, ""b""\nc"\n3,\'t Hooft\n4,dogs\'\n5,D:\\\n'
+    values = ["C:\\", 'a, "b"\nc', "'t Hooft", "dogs'", "D:\\"]
+    assert [row["name"] for row in read(standard)] == values
+    assert [row["name"] for row in read("id,name\n1,27\" screen\n2,'tis\n")] == ['27" screen', "'tis"]
+    assert read('id,name\n1, "a"\n', skipinitialspace=False) == [{"id": "1", "name": ' "a"'}]
+    assert read('id,name\n1,"a\n', quotechar="") == [{"id": "1", "name": '"a'}]
+
+
+@both
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    "title",
+    [
+        "Sales report, March 2026\n",
+        "Sales report~March 2026~~\n~~~\n",
+        "Sales\nExported~2026-03-31\n\n",
+        "Sales~north~south~east~west\n",
+    ],
+)
+def test_a_title_names_skip_lines(read, title, delimiter):
+    text = f"{title}id~name~item~cents\n1~Ana~Lamp~5\n2~Bo~Desk~7\n".replace("~", delimiter)
+    count = title.count("\n")
+    with pytest.raises(DataError, match=f"skip_lines={count},"):
+        read(text)
+    assert [row["item"] for row in read(text, skip_lines=count)] == ["Lamp", "Desk"]
+
+
+@both
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,name, id\n1,a,b\n", "the name 'id' 2 times"),
+        ('\nid,name\n1,"a\nb"\n\n2,b\n3,"c\r\nd",e\n4,d\n5,e\n', "^line 7: the record has 3 fields"),
+        ("id,name\n1,a\n2,b\n3\n4,d\n", "^line 4: the record has 1 field, and the header has 2"),
+        ('id,name\n1,a\n2,"b\n3,c\n', "line 3 is never closed"),
+        ("id,name,,\n1,a,,\n2,b,c,\n", "^line 3: column 3 has a value, and no name"),
+        ("name;price, net\na;1,5\n", "delimiter could be ',' or ';'"),
+        ('[{"id": 1},\n{"id": 2}]', "JSON array"),
+    ],
+)
+def test_a_faulty_file_names_the_cause(read, text, message, encoding):
+    with pytest.raises(DataError, match=message):
+        read(text, encoding=encoding)
+
+
+def test_a_byte_of_another_encoding_has_its_place_in_the_whole_file():
+    with pytest.raises(DataError, match=r'line 3, column 4 .*encoding = "cp1252"'):
+        read_chunks(csv_chunks(1), "id,name\n1,a\n2,Zürich\n".encode("cp1252"))
+
+
+@both
+def test_a_backslash_inside_a_character_escapes_nothing(read):
+    rows = read("id,name\n1,表\n2,ソ\n", encoding="shift_jis", escapechar="\\")
+    assert [row["name"] for row in rows] == ["表", "ソ"]
+
+
+@both
+def test_a_long_field_and_a_file_with_no_header(read):
+    assert read(f"1,{'x' * 200_000}\n2,Bo", fieldnames=["id", "name"])[0]["name"] == "x" * 200_000
+    assert read("1,Ana\n2,Bo", fieldnames=["id", "name"]) == CLEAN
+    assert read("") == read("id,name\n") == []
+
+
+def test_a_chunk_with_no_header_needs_names():
+    with pytest.raises(DataError, match="fieldnames"):
+        read_chunks(line_chunks(1), b"id,name\n1,Ana\n")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"model": dict}, {"quotechar": "ab"}, {"delimiter": '"'}, {"skip_lines": -1}, {"fieldnames": "id"}],
+)
+def test_a_wrong_call_fails_at_once(options):
+    with pytest.raises(UsageError, match=next(iter(options))):
+        make_job("id\n1\n").rows(**options)
+
+
+@both
+def test_a_model_matches_names_loosely_and_takes_an_empty_cell_for_missing(read):
+    assert read("Order ID; CUSTOMER ;Day;x\n1;Ana;2027-01-31;\n2; ;;\n", Order) == [
+        Order(order_id=1, Customer="Ana", day=date(2027, 1, 31)),
+        Order(order_id=2, day=None),
+    ]
+    for text, message in {
+        "order_id,day\n1,\nn/a,\n": "^line 3: the row does not fit Order: order_id is 'n/a'",
+        "order_id,day\n,2027-01-31\n": "^line 2: .*order_id has no value",
+        "number,day\n1,\n": r"no \"order_id\" among \['number', 'day'\]",
+        "order_id,Order ID,day\n1,2,\n": "both 'order_id' and 'Order ID'",
+    }.items():
+        with pytest.raises(DataError, match=message):
+            read(text, Order)
+
+
+def test_json_lines():
+    text = '{"order_id": 1, "day": null}\n \n{"Order ID": 2, "customer": "a\u2028b", "day": "2027-01-31"}\n'
+    orders = [Order(order_id=1, day=None), Order(order_id=2, Customer="a\u2028b", day=date(2027, 1, 31))]
+    assert whole(text, Order) == read_chunks(line_chunks(1), text.encode(), Order) == orders
+    assert whole(text)[0] == {"order_id": 1, "day": None}
+    for line in "[1]", '{"order_id": ', '{"order_id": "x"}':
+        with pytest.raises(DataError, match=r"^line 4: "):
+            read_chunks(line_chunks(1), (text + line).encode(), Order)
+    with pytest.raises(DataError, match="line_chunks"):
+        chunked('{"a": 1}\n{"a": 2}\n')
+
+
+dialects = st.fixed_dictionaries(
+    {
+        "delimiter": st.sampled_from(",;\t|^"),
+        "quotechar": st.sampled_from("\"'"),
+        "escapechar": st.sampled_from(["", "\\"]),
+        "doublequote": st.booleans(),
+        "skipinitialspace": st.booleans(),
+    }
+)
+
+
+def for_csv(dialect):
+    return dialect | {"escapechar": dialect["escapechar"] or None}
+
+
+@seeded
+@given(
+    st.lists(st.lists(st.text("aé ,;\t\"'\\\r\n", max_size=5), min_size=2, max_size=2), max_size=6),
+    dialects.filter(lambda dialect: dialect["doublequote"] or dialect["escapechar"]),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["utf-8", "utf-16"]),
+    st.integers(1, 40),
+    st.sampled_from([2, 7, 4096]),
+)
+def test_chunks_equal_the_whole_file_in_any_dialect(table, dialect, quoting, encoding, size, block):
+    csv.writer(file := io.StringIO(), quoting=quoting, **for_csv(dialect)).writerows([["a", "b"], *table])
+    text = file.getvalue()
+    parsed = csv.DictReader(io.StringIO(text, newline=""), **for_csv(dialect))
+    expected = [row for row in parsed if "".join(row.values()).strip()]
+    with patch.object(units, "_BLOCK", block):
+        assert chunked(text, encoding=encoding, size=size, skip_lines=0, **dialect) == expected
+        assert chunked(text, encoding=encoding, size=10_000, skip_lines=0, **dialect) == expected
+
+
+@settings(seeded, max_examples=300)
+@given(
+    st.lists(st.sampled_from([*'aa,,\n\n\r ""\'\\', '","', "a,a\n"]), max_size=16).map("".join),
+    st.one_of(st.just({"delimiter": ","}), dialects.map(lambda dialect: dialect | {"delimiter": ","})),
+    st.integers(1, 12),
+    st.sampled_from([2, 7, 4096]),
+)
+def test_fuzzed_text_gives_the_csv_modules_rows_or_an_error(body, dialect, size, block):
+    text = "a,b\n" + body
+    records = csv.reader(io.StringIO(text, newline=""), **for_csv({"escapechar": ""} | dialect))
+    expected = [row for row in records if "".join(row).strip()][1:]
+    try:
+        with patch.object(units, "_BLOCK", block):
+            found = chunked(text, size=size, skip_lines=0, **dialect)
+    except DataError:
+        assert any(len(row) != 2 for row in expected) or set(body) & set("\"'\\")
+    else:
+        assert [list(row.values()) for row in found] == expected
