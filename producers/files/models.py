@@ -13,6 +13,7 @@ from pydantic.fields import FieldInfo
 from tokenbus.contracts.errors import UsageError
 
 _SEPARATORS = re.compile(r"[\s_-]+")
+_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}\.000\s*")
 _SHOWN_ERRORS = 5
 _decode_members = json.Decoder(dict[str, Raw]).decode
 
@@ -31,12 +32,16 @@ class ModelReader:
         """For each name that a field goes by, the key under which pydantic looks for it."""
         self._nullable = set[str]()
         """The keys of the fields that have no default, and may be None."""
+        self._whole: dict[str, str] = {}
+        """The name of each field that is an int, by its keys."""
         for name, field in model.model_fields.items():
             aliases = _aliases(field) if model.model_config.get("validate_by_alias", True) else []
             self._exact |= {alias: alias for alias in aliases}
             self._exact.setdefault(name, aliases[0] if aliases else name)
             if field.is_required() and type(None) in get_args(field.annotation):
                 self._nullable.update(aliases or [name])
+            if field.annotation in (int, int | None):
+                self._whole |= dict.fromkeys(aliases or [name], name)
         self._loose = {_folded(name): key for name, key in self._exact.items()}
         self._keys = lru_cache(maxsize=256)(self._match)
 
@@ -44,6 +49,7 @@ class ModelReader:
         """Give the function that validates a CSV record under this header."""
         keys = self._keys(tuple(names))
         nulls = dict.fromkeys(self._nullable.intersection(keys))
+        whole = [(place, self._whole[key]) for place, key in enumerate(keys) if key in self._whole]
         validate = self._model.__pydantic_validator__.validate_python
 
         def convert(row: list[str]) -> BaseModel:
@@ -52,6 +58,9 @@ class ModelReader:
                 found: BaseModel = validate(nulls | values if nulls else values, strict=False)
             except ValidationError as error:
                 raise self._misfit(error, names, keys) from None
+            for place, field in whole:
+                if "." in row[place]:
+                    _refuse_thousands(names[place], row[place], getattr(found, field))
             return found
 
         return convert
@@ -90,6 +99,15 @@ class ModelReader:
             else:
                 faults.append(f'there is no "{place}" among {list(names)!r:.300}')
         return RowError(f"the row does not fit {self._model.__name__}: {'; '.join(faults)}")
+
+
+def _refuse_thousands(name: str, cell: str, value: object) -> None:
+    """Raise if pydantic has read `7.000` as 7. Much of Europe writes seven thousand so."""
+    if _THOUSANDS.fullmatch(cell) and value == (low := int(float(cell))):
+        raise RowError(
+            f"{name} is {cell!r}, which could be {low} or {low * 1000}; save the file with plain numbers, "
+            "or give the field a validator that removes the point"
+        )
 
 
 def _aliases(field: FieldInfo) -> list[str]:

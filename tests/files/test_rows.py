@@ -178,6 +178,7 @@ def test_a_model_matches_names_loosely_and_takes_an_empty_cell_for_missing(read)
     for text, message in {
         "order_id,day\n1,\nn/a,\n": "^line 3: the row does not fit Order: order_id is 'n/a'",
         "order_id,day\n,2027-01-31\n": "^line 2: .*order_id has no value",
+        "order_id,day\n7.0,\n7.000,\n": "^line 3: order_id is '7.000', which could be 7 or 7000",
         "number,day\n1,\n": r"no \"order_id\" among \['number', 'day'\]",
         "order_id,Order ID,day\n1,2,\n": "both 'order_id' and 'Order ID'",
     }.items():
