@@ -4,14 +4,15 @@ An upload has at most 10,000 parts, and larger parts would cost memory. So a fil
 on in the next: NAME, NAME.1, NAME.2 and so on. Only an object that is exactly full can have a successor.
 """
 
-import errno
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 from tokenbus.backends.payloads import PayloadStore, checked, gone
+from tokenbus.backends.ranges import RangeReader
 from tokenbus.contracts.errors import OutageError, require
 
 if TYPE_CHECKING:
@@ -71,7 +72,14 @@ class Bucket(PayloadStore):
             sizes = self._sizes(checked(name))
             if not sizes:
                 raise FileNotFoundError(name)
-        return io.BufferedReader(_Download(self, name, sum(sizes)), 1024 * 1024)
+        return io.BufferedReader(RangeReader(sum(sizes), partial(self._read_at, name)), 1024 * 1024)
+
+    def _read_at(self, name: str, position: int, most: int) -> bytes:
+        """Fetch one range, so that a job with a chunk fetches only its own bytes."""
+        number, start = divmod(position, _OBJECT_SIZE)
+        length = min(most, _PART, _OBJECT_SIZE - start)
+        with self.reading(name):
+            return bytes(self.store.get_range(_object(name, number), start=start, length=length))
 
     def delete(self, name: str) -> None:
         with self.watched():
@@ -120,42 +128,3 @@ class _Upload(io.RawIOBase):
                 self._room -= len(fitting)
                 self.size += len(fitting)
         return len(whole)
-
-
-class _Download(io.RawIOBase):
-    """Reads by ranges, so that a job with a chunk fetches only its own bytes."""
-
-    def __init__(self, bucket: Bucket, name: str, size: int) -> None:
-        self._bucket, self._name, self._size, self._position = bucket, name, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        if (position := offset + (0, self._position, self._size)[whence]) < 0:
-            raise OSError(errno.EINVAL, "a position before the start of the file")
-        self._position = position
-        return position
-
-    def _next(self, most: int) -> bytes:
-        number, start = divmod(self._position, _OBJECT_SIZE)
-        length = min(most, _PART, self._size - self._position, _OBJECT_SIZE - start)
-        if length <= 0:
-            return b""
-        with self._bucket.reading(self._name):
-            data = bytes(
-                self._bucket.store.get_range(_object(self._name, number), start=start, length=length)
-            )
-        self._position += len(data)
-        return data
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._next(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def readall(self) -> bytes:
-        return b"".join(iter(lambda: self._next(_PART), b""))
