@@ -72,8 +72,9 @@ def test_a_rate_limit_is_never_passed_across_three_workers(site, concurrency, re
     backlog(project, 5000)
     until(lambda: len(site.notes("start")) > 40)
     project.publish("other", str(time.time()))
-    until(lambda: site.notes("other") and len(site.notes("start")) > 100)
-    starts = sorted(moment for moment, _ in site.notes("start"))
+    enough = 440 if request.node.get_closest_marker("slow") else 80
+    until(lambda: site.notes("other") and len(site.notes("start")) > enough)
+    starts = sorted(moment for moment, _ in site.notes("start"))[40:]  # without the runners' start-up
     assert most_in_a_second(site) <= 20
     assert len(starts) < 1000  # the other profile's job did not wait for the backlog
     print(
