@@ -164,11 +164,19 @@ def name_children(catalog: Catalog, run: Run, history: History, arrays: Iterable
             wanted = f"{run.table.name}__{run.shaping.name(array)}"
             name = free_name(target, wanted, f"{run.table.name} {label}", is_taken)
             table = target.locate(run.table.schema, name)
-            if target.describe(table) and catalog.exists() and catalog.history(table).written:
-                raise UsageError(
-                    f'explode needs the table "{name}", which another import has filled; rename it'
-                )
+            if target.describe(table):
+                _check_is_unused(catalog, table)
             run.children[label] = table.name
+
+
+def _check_is_unused(catalog: Catalog, table: Table) -> None:
+    """Refuse to make a child table of one that holds other data, since its parent's import would empty it."""
+    if catalog.exists() and catalog.history(table).written:
+        raise UsageError(
+            f'explode needs the table "{table.name}", which another import has filled; rename it'
+        )
+    if catalog.target.has_rows(table):
+        raise UsageError(f'explode needs the table "{table.name}", which has other rows; rename or empty it')
 
 
 def lay_out(

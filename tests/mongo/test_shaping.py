@@ -165,6 +165,18 @@ def test_explode_refuses_repeated_ids_and_the_table_of_another_import(lite):
     assert "no longer kept up" in lite.run()["warnings"][0]
 
 
+@pytest.mark.parametrize("mode", ["replace", "upsert"])
+def test_explode_leaves_the_rows_of_a_users_table_with_the_same_name(lite, mode):
+    lite.fill({"_id": 1, "items": [1]})
+    lite.sql("CREATE TABLE things__items (note TEXT)", "INSERT INTO things__items VALUES ('mine')")
+    with pytest.raises(tokenbus.UsageError, match='"things__items", which has other rows'):
+        lite.run(explode=["items"], mode=mode)
+    assert lite.values("note", "things__items") == [("mine",)]
+    lite.sql("DELETE FROM things__items")
+    lite.run(explode=["items"], mode=mode)
+    assert lite.values("value", "things__items") == [(1,)]
+
+
 @pytest.mark.parametrize("sample", [1, 1000])
 def test_misfits_go_into_extra_and_numbers_still_widen(world, sample):
     world.fill({"_id": 0, "v": 1, "s": "a"}, {"_id": 1, "v": 2.5, "s": "b"}, {"_id": 2, "v": 3, "s": 4})
