@@ -4,11 +4,13 @@ import json
 
 import bson
 import pytest
+from sqlalchemy import select
 
 import tokenbus
 from tests.mongo.oracle import assert_holds
 from tests.mongo.world import counts, others_when_slow
 from tokenbus.consumers.mongo.sources import changes
+from tokenbus.consumers.mongo.targets.records import RECORDS
 
 
 def sync(world, **settings):
@@ -50,6 +52,19 @@ def test_soft_deletes_keep_rows_and_their_children(synced):
     assert (summary["full_read"], deleted()) == ("its shaping or hash key has changed", [[(0,), (2,)]] * 2)
     assert synced.values("value", "things__items") == [(0,), (2,), (5,)]
     assert "SECRET" not in synced.dump()
+
+
+def test_a_position_that_was_stored_without_a_later_field_moves_on(synced):
+    fill(synced)
+    sync(synced)
+    with synced.database.engine.begin() as db:
+        is_position = RECORDS.c.kind == "sync"
+        position = json.loads(db.scalar(select(RECORDS.c.body).where(is_position)))
+        del position["arrays"]
+        db.execute(RECORDS.update().where(is_position).values(body=json.dumps(position).encode()))
+    synced.things.delete_one({"_id": 0})
+    summary = sync(synced)
+    assert (counts(summary), summary["full_read"]) == ((0, 0, 1), None)
 
 
 def test_a_collection_that_begins_empty_gets_its_key_type_later(synced):

@@ -101,7 +101,11 @@ class Catalog:
     def move_position(self, table: Table, old: Position, new: Position) -> bool:
         """Replace a position. False if another import has changed it."""
         mine = self._where("sync", digest(self.target.canonical(table)))
-        update = RECORDS.update().where(*mine, RECORDS.c.body == msgspec.json.encode(old))
+        # It is compared decoded, since a position that an earlier release stored may lack a field.
+        body = self._db.scalar(sa.select(RECORDS.c.body).where(*mine))
+        if body is None or msgspec.json.decode(body, type=Position) != old:
+            return False
+        update = RECORDS.update().where(*mine, RECORDS.c.body == body)
         return bool(self._db.execute(update.values(body=msgspec.json.encode(new))).rowcount)
 
     def run(self, id_: str) -> Run | None:
