@@ -53,6 +53,18 @@ def test_they_are_not_in_staging_an_error_or_the_ledger(embedded, lite):
     assert not re.search("SECRET|the-key", lite.dump() + repr(stores))
 
 
+@pytest.mark.parametrize("first", [{}, {"columns": {"email": "text"}}])
+def test_a_later_rule_clears_a_column_that_has_since_got_another_field(lite, first):
+    lite.fill(ORDER | {"card": None, "items": None})
+    lite.run(mode="upsert", **first)
+    lite.fill({"_id": 2, "phone": "555"})
+    columns = {"email": {"type": "text", "field": "phone"}}
+    lite.run(mode="upsert", columns=columns)
+    assert "SECRET" in lite.dump()
+    lite.run(mode="upsert", columns=columns, exclude=["email"])
+    assert lite.values("_id, email") == [(1, None), (2, "555")]
+
+
 def test_a_later_rule_clears_old_values_wherever_they_are(world):
     world.fill(ORDER, {"_id": 2, "card": "cash", "late": {"pin": "SECRET", "ok": 1.0}, "ssn": "SECRET"})
     world.run(sample=1, explode=["items"])

@@ -14,7 +14,7 @@ from tokenbus.consumers.mongo.decode.spans import Spans
 from tokenbus.consumers.mongo.decode.spool import Spool
 from tokenbus.consumers.mongo.decode.values import Limits
 from tokenbus.consumers.mongo.schema.columns import EXTRA, Column
-from tokenbus.consumers.mongo.schema.shaping import is_index, path_of
+from tokenbus.consumers.mongo.schema.shaping import is_index
 from tokenbus.consumers.mongo.targets.base import Piece, Rows, Table, Target
 from tokenbus.consumers.mongo.targets.matching import any_of
 from tokenbus.consumers.mongo.targets.row_security import NEEDS, require_all_rows
@@ -72,9 +72,9 @@ class Erasure:
         """What is left of the new rules within the values of a column, or of a member of `_extra`."""
         if history.parent and is_index(label):
             return []
-        fields = {(label,), path_of(label) if history.has_paths else (label,)}
-        if path := history.declared.get(label):  # which may name an array's element by its index
-            fields = {path, (path[0], *(name for name in path[1:] if not name.isdigit()))}
+        fields = history.fields_of(label)
+        if label in history.declared:  # whose path may name an array's element by its index
+            fields |= {(path[0], *(name for name in path[1:] if not name.isdigit())) for path in fields}
         return [rule for field in fields for rule in paths.at(rules_of(self.paths), field)]
 
     def _edit(self, table: Table, name: str, limits: Limits, edit: Callable[[str], str | None]) -> int:

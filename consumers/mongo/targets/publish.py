@@ -195,7 +195,7 @@ class Publication:
             history.declared_kinds = {}
         for part in self._parts:
             for label, rule in part.layout.declared.items():
-                history.declared[label] = rule.path
+                history.declare(label, rule.path)
                 if kinds := met.get(label):
                     history.declared_kinds[label] = kinds.union(history.declared_kinds.get(label, ()))
 
@@ -298,6 +298,8 @@ class Publication:
             if part.mark and not is_overtaken and (part.query in history.marks or not part.partial):
                 history.marks[part.query] = part.mark
         history.concealed = run.shaping.concealed
+        if self._removal.empties:
+            history.earlier_fields = {}
         for label, name in history.children.items() if self._gone is None else ():
             if label not in run.children and self._target.describe(main.table.beside(name)):
                 self._warnings.append(

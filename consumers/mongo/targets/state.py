@@ -36,6 +36,20 @@ class History:
     has_paths: bool = False  # some of its labels are paths
     declared: dict[str, Path] = field(default_factory=dict)  # the field of each column that was declared
     declared_kinds: dict[str, frozenset[str]] = field(default_factory=dict)  # of its values in the source
+    earlier_fields: dict[str, frozenset[Path]] = field(default_factory=dict)  # that old rows have in a column
+
+    def fields_of(self, label: str) -> set[Path]:
+        """The fields whose values a column may hold."""
+        if path := self.declared.get(label):
+            return {path, *self.earlier_fields.get(label, ())}
+        return {(label,), path_of(label) if self.has_paths else (label,)}
+
+    def declare(self, label: str, path: Path) -> None:
+        """Record the field that a declared column is now filled from."""
+        is_known = any(column.label == label for column in self.columns)
+        if is_known and (earlier := self.fields_of(label) - {path}):
+            self.earlier_fields[label] = frozenset(earlier)
+        self.declared[label] = path
 
 
 @dataclass(frozen=True)
