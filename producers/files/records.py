@@ -118,13 +118,14 @@ class _Quotes:
         self._units, self._dialect = units, dialect
         parts = {b"q": re.escape(self.quote), b"edge": re.escape(str(dialect.delimiter).encode()) + rb"\r\n"}
         parts[b"inside"] = rb"[^%(q)s]*+(?:%(q)s%(q)s[^%(q)s]*+)*%(q)s" % parts
+        parts[b"text"] = (b"" if dialect.delimiter == " " else rb" *+") + rb"[^%(edge)s]" % parts
         stray = rb"(?<=[^%(edge)s])%(q)s"
-        field = rb"%(q)s%(inside)s(?![^%(edge)s ])"
+        field = rb"%(q)s%(inside)s(?!%(text)s)"
         field_then_text = rb"%(q)s[^%(q)s\r\n]*+(?:%(q)s%(q)s[^%(q)s\r\n]*+)*%(q)s(?!%(q)s)"
         # The bound keeps the matcher's memory flat.
         closed = rb"(?:(?:" + b"|".join((stray, field, field_then_text)) + rb")[^%(q)s]*+){0,500}"
         self._closed = re.compile(closed % parts)
-        self._closing = re.compile(rb"%(inside)s(?!%(q)s)([^%(edge)s ])?" % parts)
+        self._closing = re.compile(rb"%(inside)s(?!%(q)s)(%(text)s)?" % parts)
 
     def scan(self, block: bytes, start: int, end: int, offset: int) -> None:
         """Move over whole lines of the block at `offset`."""
@@ -134,7 +135,7 @@ class _Quotes:
                 if after == start:
                     self.opened, after = offset + start * self._units.width, start + 1
             elif closing := self._closing.match(block, start, end):
-                # Text right after the closing quote of several lines: that quote opens another field.
+                # Text after the closing quote of several lines: that quote opens another field.
                 if closing[1]:
                     raise self.unclosed()
                 self.opened, after = None, closing.end()

@@ -96,6 +96,8 @@ def test_what_only_resembles_other_quoting_is_read_as_it_is(read):
     assert [row["name"] for row in read(standard)] == values
     assert [row["name"] for row in read("id,name\n1,27\" screen\n2,'tis\n")] == ['27" screen', "'tis"]
     assert read('id,name\n1, "a"\n', skipinitialspace=False) == [{"id": "1", "name": ' "a"'}]
+    assert read('id,name\n1,"a\nb"  \n') == [{"id": "1", "name": "a\nb  "}]
+    assert read('name id\n"a\nb" 1\n', delimiter=" ") == [{"id": "1", "name": "a\nb"}]
     assert read('id,name\n1,"a\n', quotechar="") == [{"id": "1", "name": '"a'}]
 
 
@@ -127,6 +129,7 @@ def test_a_title_names_skip_lines(read, title, delimiter):
         ('\nid,name\n1,"a\nb"\n\n2,b\n3,"c\r\nd",e\n4,d\n5,e\n', "^line 7: the record has 3 fields"),
         ("id,name\n1,a\n2,b\n3\n4,d\n", "^line 4: the record has 1 field, and the header has 2"),
         ('id,name\n1,a\n2,"b\n3,c\n', "line 3 is never closed"),
+        ('id,name\n1,"a\n2,b\n3," c"\n', "line 2 is never closed"),
         ("id,name,,\n1,a,,\n2,b,c,\n", "^line 3: column 3 has a value, and no name"),
         ("name;price, net\na;1,5\n", "delimiter could be ',' or ';'"),
         ('[{"id": 1},\n{"id": 2}]', "JSON array"),
