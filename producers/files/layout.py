@@ -17,6 +17,16 @@ _DELIMITERS = ",;\t|"
 _SEP_LINE = re.compile(rb'("?)sep=([^\r\n"\x80-\xff])\1\2*(?:[\r\n]|\Z)', re.IGNORECASE)
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,:/-]*\s*")
 _SAMPLE_ROWS, _MOST_TITLES = 100, 20
+JSON_OBJECT = re.compile(r'\s*\{\s*["}]')
+_NOT_CSV = {
+    JSON_OBJECT: "JSON, not CSV; cut JSON Lines with line_chunks, and give job.rows no CSV settings",
+    re.compile(r'\s*\[(?:[\s\[]*(?:"|\{\s*["}])|\s*\]\s*\Z)'): (
+        "a JSON array, not CSV or JSON Lines of objects; read it with job.parse or job.open_text"
+    ),
+    re.compile(r"\s*<(?:\?xml\s|!doctype\s|html[\s>])", re.IGNORECASE): (
+        "XML or HTML, not CSV; save it as CSV, or read it with job.open_text"
+    ),
+}
 
 
 class Layout(NamedTuple):
@@ -40,11 +50,20 @@ def find_layout(units: CodeUnits, dialect: Dialect, skip_lines: int | None, has_
         first += above * units.width
         if above < len(block):
             break
+    if has_header:
+        refuse_other_format(units.sample(first))
     dialects = likely_dialects(units, first, dialect)
     if has_header and skip_lines is None:
         for each in dialects:
             _refuse_title(units, first, each)
     return Layout(first, dialects)
+
+
+def refuse_other_format(start: str) -> None:
+    """Raise if a text is JSON, XML or HTML. On one line, it would pass for a header with no rows."""
+    for pattern, what in _NOT_CSV.items():
+        if pattern.match(start):
+            raise DataError(f"the payload is {what}")
 
 
 def likely_dialects(units: CodeUnits, first: int, dialect: Dialect) -> list[Dialect]:

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +17,13 @@ from tokenbus.contracts.errors import DataError, UsageError
 from tokenbus.contracts.fanout import Dialect
 from tokenbus.producers.files.chunks import spans_of
 from tokenbus.producers.files.dialect import checked, is_blank, reader
-from tokenbus.producers.files.layout import doubtful_delimiter, find_layout, likely_dialects
+from tokenbus.producers.files.layout import (
+    JSON_OBJECT,
+    doubtful_delimiter,
+    find_layout,
+    likely_dialects,
+    refuse_other_format,
+)
 from tokenbus.producers.files.models import ModelReader, RowError
 from tokenbus.producers.files.quoting import QuotingCheck
 from tokenbus.producers.files.recode import Decoder, count_line_breaks
@@ -26,8 +31,6 @@ from tokenbus.producers.files.records import boundaries
 from tokenbus.producers.files.streams import joined
 from tokenbus.producers.files.units import CodeUnits, line_too_long
 
-_JSON_OBJECT = re.compile(r'\s*\{\s*["}]')
-_JSON_ARRAY = re.compile(r'\s*\[\s*(?:\{\s*["}]|\]\s*\Z)')
 _decode_object = json.Decoder(dict[str, Any]).decode
 
 
@@ -59,10 +62,9 @@ class Table:
         options = self._options
         if options.dialect == Dialect() and options.skip_lines is None and options.fieldnames is None:
             start = self._units.sample(self._header.start)
-            if _JSON_ARRAY.match(start):
-                raise DataError("the payload is a JSON array, not CSV or JSON Lines; read it with job.parse")
-            if _JSON_OBJECT.match(start):
+            if JSON_OBJECT.match(start):
                 return self._json_rows()
+            refuse_other_format(start)
         dialect = self._chunk_dialect() if self._is_chunk else self._find_header()
         names = self._names(dialect)
         self._check_quoting(dialect, len(names))
@@ -147,7 +149,7 @@ class Table:
                 raise DataError(f"line {self._line(first_line):,}: {error}") from None
 
     def _json_rows(self) -> Iterator[Any]:
-        if self._header:
+        if self._header:  # release 0.1.0 let csv_chunks cut JSON Lines
             raise DataError("the payload is JSON Lines, which has no header; cut it with line_chunks")
         convert = self._options.model.from_json if self._options.model else _decode_object
         with self._text(self._rows) as text:

@@ -133,6 +133,10 @@ def test_a_title_names_skip_lines(read, title, delimiter):
         ("id,name,,\n1,a,,\n2,b,c,\n", "^line 3: column 3 has a value, and no name"),
         ("name;price, net\na;1,5\n", "delimiter could be ',' or ';'"),
         ('[{"id": 1},\n{"id": 2}]', "JSON array"),
+        ('[{"id": 1}, {"id": 2}]', "JSON array"),
+        ('["id","name"]\n[1,"Ana"]\n', "JSON array"),
+        ('<?xml version="1.0"?><orders><order id="1"/></orders>', "XML or HTML"),
+        ("\n<!DOCTYPE html>\n<p>Please sign in</p>\n", "XML or HTML"),
     ],
 )
 def test_a_faulty_file_names_the_cause(read, text, message, encoding):
@@ -198,7 +202,15 @@ def test_json_lines():
         with pytest.raises(DataError, match=r"^line 4: "):
             read_chunks(line_chunks(1), (text + line).encode(), Order)
     with pytest.raises(DataError, match="line_chunks"):
-        chunked('{"a": 1}\n{"a": 2}\n')
+        chunked('{"a": 1}\n')
+    with pytest.raises(DataError, match="no CSV settings"):
+        whole('title\n{"a": 1}\n{"a": 2}\n', skip_lines=1)
+
+
+@both
+def test_names_in_brackets_are_a_header(read):
+    assert read("[id],<name>\n1,a\n") == [{"[id]": "1", "<name>": "a"}]
+    assert read("<id>,[name]\n1,a\n") == [{"<id>": "1", "[name]": "a"}]
 
 
 dialects = st.fixed_dictionaries(
