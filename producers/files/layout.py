@@ -73,9 +73,8 @@ def likely_dialects(units: CodeUnits, first: int, dialect: Dialect) -> list[Dial
     sample, scores = units.sample(first), {}
     for delimiter in _DELIMITERS:
         if delimiter in sample and delimiter not in (dialect.quote, dialect.escapechar):
-            widths = [len(row) for _, row in _first_rows(sample, replace(dialect, delimiter=delimiter))] or [
-                0
-            ]
+            rows = _first_rows(sample, replace(dialect, delimiter=delimiter))
+            widths = [len(row) for _, row in rows] or [0]
             usual = widths[0], statistics.mode(widths)  # the first row may be a title
             scores[delimiter] = max(widths.count(each) if each > 1 else 0 for each in usual) / len(widths)
     best = max(scores.values(), default=0)
@@ -144,7 +143,7 @@ def _header_index(rows: list[list[str]]) -> int:
     has_numbers_below = any(_NUMBER.fullmatch(cell) for each in rows[names + 1 :][:3] for cell in each)
     for index, row in enumerate(rows[:_MOST_TITLES]):
         is_narrow = len(row) <= last_used or (last_used > 0 and is_blank(row[1:]))
-        is_padded = len(_filled(row)) <= min(width - 2, width / 2)
+        is_padded = not row[-1].strip() or len(_filled(row)) <= min(width - 2, width / 2)
         is_wide = len(row) > width and sum(len(each) > width for each in rows) == 1
         if not (is_narrow or ((is_padded or is_wide) and index < names and has_numbers_below)):
             return index

@@ -108,6 +108,7 @@ def test_what_only_resembles_other_quoting_is_read_as_it_is(read):
     [
         "Sales report, March 2026\n",
         "Sales report~March 2026~~\n~~~\n",
+        "Sales report~March~2026~\n",
         "Sales\nExported~2026-03-31\n\n",
         "Sales~north~south~east~west\n",
     ],
