@@ -31,6 +31,8 @@ from tokenbus.producers.files.records import boundaries
 from tokenbus.producers.files.streams import joined
 from tokenbus.producers.files.units import CodeUnits, line_too_long
 
+# A program that takes a BOM for text saves it as part of the first name.
+_INVISIBLE = str.maketrans("", "", "\N{ZERO WIDTH NO-BREAK SPACE}\N{ZERO WIDTH SPACE}")
 _decode_object = json.Decoder(dict[str, Any]).decode
 
 
@@ -103,7 +105,7 @@ class Table:
             names = list(self._options.fieldnames)
         else:
             with self._text(self._header) as text:
-                names = [name.strip() for name in next(reader(text, dialect), [])]
+                names = [name.translate(_INVISIBLE).strip() for name in next(reader(text, dialect), [])]
         if any("\0" in name for name in names):
             raise DataError("the header has NUL bytes, so the payload is not CSV, or has another encoding")
         for name, count in Counter(filter(None, names)).items():

@@ -54,6 +54,8 @@ both = pytest.mark.parametrize("read", [whole, chunked])
     [
         "id,name\n1,Ana\n2,Bo",
         "\ufeffid;name\r\n1;Ana\r\n2;Bo\r\n",
+        "\ufeff\ufeffid,\u200bname\n1,Ana\n2,Bo\n",
+        '"\ufeffid","name"\n1,Ana\n2,Bo\n',
         "id\tname\r1\tAna\r2\tBo\r",
         "sep=|\nid|name\n1|Ana\n2|Bo\n",
         " id , name \n1,Ana\n   \n2,Bo\n\t\n",
