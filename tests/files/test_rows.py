@@ -2,13 +2,14 @@
 
 import csv
 import io
-from datetime import date
+from datetime import UTC, date, datetime
+from typing import Annotated
 from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, Field
+from pydantic import AwareDatetime, BaseModel, BeforeValidator, Field, PositiveInt, create_model
 
 from tests.files.streams import seeded
 from tokenbus.contracts.errors import DataError, UsageError
@@ -194,6 +195,32 @@ def test_a_model_matches_names_loosely_and_takes_an_empty_cell_for_missing(read)
     }.items():
         with pytest.raises(DataError, match=message):
             read(text, Order)
+
+
+def cell_as(annotation, cell):
+    return whole(f"id,value\n1,{cell}\n", create_model("Row", value=(annotation, ...)))[0].value
+
+
+@pytest.mark.parametrize(
+    ("annotation", "cell", "message"),
+    [
+        (datetime, "20270131", "Unix time 1970-08-23"),
+        (datetime | None, "46418.5", "Unix time 1970-01-01"),
+        (AwareDatetime, "20270131120000", "Unix time 2612"),
+        (date, "00000000", "Unix time 1970-01-01"),
+        (PositiveInt | None, "7.000", "7 or 7000"),
+    ],
+)
+def test_a_number_with_another_meaning_is_refused(annotation, cell, message):
+    with pytest.raises(DataError, match=f"^line 2: value is '{cell}'.*{message}"):
+        cell_as(annotation, cell)
+
+
+def test_a_unix_time_and_a_validators_reading_are_kept():
+    day = datetime(2027, 1, 31, tzinfo=UTC)
+    assert cell_as(datetime, "1801353600") == cell_as(datetime, "1801353600000") == day
+    assert cell_as(Annotated[date, BeforeValidator(date.fromisoformat)], "20270131") == day.date()
+    assert cell_as(int | float, "7.000") == 7
 
 
 def test_json_lines():
