@@ -1,6 +1,7 @@
 """One call for each file in an archive. The files are stored one after another, as one payload."""
 
 import io
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -34,10 +35,10 @@ class Members:
 
         A token has the file's `name`, and its `start` and `end` in the sink.
         """
-        counting, pattern = _CountingWriter(sink), self.pattern.casefold()
+        counting, pattern = _CountingWriter(sink), _folded(self.pattern)
         tokens, others = [], []
         for member, depth in unpacker.members(archive):
-            if not fnmatchcase(member.base_name.casefold(), pattern):
+            if not fnmatchcase(_folded(member.base_name), pattern):
                 others.append(member.name)
                 continue
             start = counting.written
@@ -51,6 +52,11 @@ class Members:
             refuse_zipped_document(others)
             raise DataError(f"no member matches {self.pattern!r}; the archive holds {listing(others)}")
         return sorted(tokens, key=itemgetter("name"))
+
+
+def _folded(name: str) -> str:
+    """Give one spelling of a name, whatever its case. macOS stores an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name.casefold())
 
 
 class _CountingWriter(io.RawIOBase):

@@ -171,3 +171,10 @@ def test_fuzzed_archives_give_their_content_or_an_error(rounds):
         tracemalloc.stop()
     assert errors > len(archives) * rounds / 2
     assert time.process_time() - began < rounds / 4
+
+
+@pytest.mark.parametrize("pattern", ["m\xe4rz*", "MA\u0308RZ*", "M?rz*"])
+def test_a_pattern_matches_accents_as_macos_stores_them(pattern):
+    names = ["Ma\u0308rz 1.csv", "M\xe4rz 2.csv"]
+    found = members(zip_of(dict.fromkeys(names, b"")), pattern)
+    assert [name for name, _ in found] == names
