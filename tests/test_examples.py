@@ -52,7 +52,7 @@ def test_the_shop_demo(tmp_path):
 
 def test_a_new_project_passes_its_own_tests_and_leaves_no_stores(tmp_path):
     Project.init(tmp_path / "my shop")
-    assert "2 passed" in own_tests(tmp_path / "my shop")
+    assert "3 passed" in own_tests(tmp_path / "my shop")
     assert not list(tmp_path.rglob(".tokenbus"))
 
 

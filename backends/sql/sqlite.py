@@ -157,9 +157,8 @@ class LedgerHome(LedgerDatabase):
                 raise
 
     def _record_first(self, epoch: int, outcomes: bytes) -> bool | None:
-        writer = self._files.begin_writing(
-            epoch
-        )  # first, so that whoever ends the claim from now on flags it
+        # The file comes first, so that whoever ends the claim from now on flags it.
+        writer = self._files.begin_writing(epoch)
         with closing(self.engine.raw_connection()) as connection:
             query = "SELECT applied, must_apply FROM claims WHERE epoch = :epoch"
             claims = self.execute(connection, query, {"epoch": epoch})

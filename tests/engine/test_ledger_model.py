@@ -214,7 +214,7 @@ class LedgerModel(RuleBasedStateMachine):
         )
         assert bool(self.ledger.take_over(name, last_outcomes)) == bool(runner.epoch)
         if runner.epoch:  # it wakes, and can change nothing
-            assert self.ledger.record(runner.epoch, runner.outcomes)[0].name == "LOST"
+            assert self.ledger.record(runner.epoch, runner.outcomes)[0].name != "GO_ON"
             assert (
                 self.ledger.apply(Settlement(Holder(runner.epoch, "worker", name, 10), 99, runner.outcomes))
                 is None

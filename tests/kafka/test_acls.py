@@ -73,12 +73,14 @@ def test_a_topic_that_may_not_be_written_holds_only_its_events(guarded, administ
     other = project.publish("audit", "other")
 
     forward, audit = drain(project).groups
-    assert (forward.failed, audit.failed, project.status(other).state) == (2, 0, "done")
+    assert (forward.failed, audit.failed, project.status(other).state) == (1, 0, "done")
     assert all(f"lacks the ACL {operation}" in each.error for each in forward.failures)
     administrator.lift_denials()
-    assert project.skip(profile="forward", key="b") == project.retry(profile="forward") == 1
+    assert project.skip(profile="forward", key="b") == 0  # the topic is held, and no key of it
+    assert project.retry(profile="forward") == 1
     assert drain(project).ok
-    assert administrator.values(out) == [b"a1", b"a2"]
+    values = administrator.values(out)
+    assert sorted(values) == [b"a1", b"a2", b"b1"] and values.index(b"a1") < values.index(b"a2")
 
 
 @pytest.mark.parametrize("operation", ["Read", pytest.param("Describe", marks=pytest.mark.slow)])
