@@ -12,8 +12,8 @@ from tokenbus.backends.ledger.transaction import P, Tx, among
 from tokenbus.backends.processes import clock
 from tokenbus.contracts.profile import Step
 
-AHEAD = 0.02
-"""How long before its next slot a rate-limited group can be claimed."""
+AHEAD = 0.045
+"""How long before its next slot a rate-limited group can be claimed. A slower claim delays the slot."""
 
 
 class Request(NamedTuple):
