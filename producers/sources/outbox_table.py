@@ -116,8 +116,10 @@ class OutboxTable(Source):
                 if room > 0:
                     chosen.append(row_id)
                 room -= size
+            if not chosen:  # `in_([])` consults the ORM, which another thread may be importing
+                return [], []
             query = select(TABLE).where(TABLE.c.id.in_(chosen), TABLE.c.ledger == self._ledger.id)
-            rows = connection.execute(query.order_by(TABLE.c.id)).all() if chosen else []
+            rows = connection.execute(query.order_by(TABLE.c.id)).all()
         return [(row.id, row.nonce) for row in rows], [self._decode(row.id, row.event) for row in rows]
 
     def _outside_a_transaction(self) -> Connection:
