@@ -1,7 +1,6 @@
 """OAuth tokens for Kafka's logins, from the function that the project names."""
 
 import asyncio
-import functools
 import importlib
 import inspect
 import logging
@@ -14,12 +13,11 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
 
 from aiokafka.abc import AbstractTokenProvider
 
+from tokenbus.contracts import references
 from tokenbus.contracts.errors import OutageError, UsageError
-from tokenbus.contracts.text import suggestion
 
 _PATIENCE_SECONDS = 8
 _REST_SECONDS = 1
@@ -126,30 +124,18 @@ def _load(reference: str, root: Path) -> Callable[[], object]:
     """Import a provider, or raise what is wrong with it."""
     module_name, _, name = reference.partition(":")
     where = "kafka.token_provider"
-    try:
-        with _importing_from(root, module_name.partition(".")[0]):
-            module = importlib.import_module(module_name)
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
-            file = root / f"{module_name.replace('.', '/')}.py"
-            raise UsageError(f'{where}: there is no module "{module_name}" (looked for {file})') from None
-        cause = f"{type(error).__name__}: {_LIKE_A_TOKEN.sub('***', str(error))}"
-        raise UsageError(f'{where}: the module "{module_name}" fails to import: {cause}') from None
-    try:
-        function: Any = functools.reduce(getattr, name.split("."), module)
-    except AttributeError:
-        known = (each for each, value in vars(module).items() if callable(value))
-        raise UsageError(
-            f'{where}: the module "{module_name}" has no function "{name}"{suggestion(name, known)}'
-        ) from None
-    try:
-        inspect.signature(function).bind()
-    except TypeError:
-        raise UsageError(f"{where}: {reference} must be a function that takes no arguments") from None
-    except ValueError:
-        pass  # a built-in, which does not tell
-    found: Callable[[], object] = function
-    return found
+    with _importing_from(root, module_name.partition(".")[0]):
+        module = references.import_module(module_name, root, where, _import_failure)
+    function: Callable[[], object] = references.member_of(
+        module, name, f'{where}: the module "{module_name}"'
+    )
+    if not references.takes_no_arguments(function):
+        raise UsageError(f"{where}: {reference} must be a function that takes no arguments")
+    return function
+
+
+def _import_failure(error: BaseException) -> str:
+    return f" {type(error).__name__}: {_LIKE_A_TOKEN.sub('***', str(error))}"
 
 
 @contextmanager

@@ -1,7 +1,5 @@
 """Finding a project's functions, making sure that they really run, and telling what went wrong in one."""
 
-import functools
-import importlib
 import inspect
 import math
 import os
@@ -17,11 +15,11 @@ from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from tokenbus.consumers.runner import parsing
+from tokenbus.contracts import references
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import Reject, Retry, TokenbusError, UsageError
 from tokenbus.contracts.functions import LOCAL_FUNCTIONS, LOCAL_MODULE
 from tokenbus.contracts.profile import Step
-from tokenbus.contracts.text import suggestion
 from tokenbus.producers.files.recode import explain
 
 Handler = Callable[..., Any]
@@ -77,12 +75,8 @@ class Handlers:
                 f"{where} {step.lifespan} is no context manager; "
                 "let it yield once, under @contextlib.contextmanager or @contextlib.asynccontextmanager"
             )
-        try:
-            inspect.signature(function).bind()
-        except TypeError:
-            raise UsageError(f"{where} {step.lifespan} must take no arguments") from None
-        except ValueError:
-            pass  # a built-in, which does not tell
+        if not references.takes_no_arguments(function):
+            raise UsageError(f"{where} {step.lifespan} must take no arguments")
         return function
 
     def _find(self, step: Step, reference: str) -> Callable[..., Any]:
@@ -95,23 +89,10 @@ class Handlers:
                 f"{where}: its function runs in another process, so it must be a module's top-level one; "
                 "only a tokenbus.testing.Sandbox takes any other"
             )
-        try:
-            module = importlib.import_module(module_name)
-        except (Exception, SystemExit) as error:
-            if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
-                file = self._root / f"{module_name.replace('.', '/')}.py"
-                raise UsageError(f'{where}: there is no module "{module_name}" (looked for {file})') from None
-            raise UsageError(
-                f'{where}: the module "{module_name}" fails to import:\n{trace(error).rstrip()}'
-            ) from None
-        try:
-            function: Any = functools.reduce(getattr, name.split("."), module)
-        except AttributeError:
-            known = (each for each, value in vars(module).items() if callable(value))
-            file_name = getattr(module, "__file__", module_name)
-            raise UsageError(
-                f'{where}: {file_name} has no function "{name}"{suggestion(name, known)}'
-            ) from None
+        module = references.import_module(
+            module_name, self._root, where, lambda error: f"\n{trace(error).rstrip()}"
+        )
+        function = references.member_of(module, name, f"{where}: {getattr(module, '__file__', module_name)}")
         if not callable(function):
             raise UsageError(f"{where}: {reference} is no function")
         found: Callable[..., Any] = function
