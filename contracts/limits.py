@@ -1,5 +1,7 @@
 """The stated limits. Input past one is refused with a message that names it."""
 
+from collections.abc import Iterable
+
 EVENT_BYTES = 512 * 1024
 """An event up to this size is the record's value; a larger one goes to the payload store."""
 TOKEN_BYTES = 64 * 1024
@@ -25,3 +27,14 @@ DELAY_SECONDS = 3660 * 86_400
 """About ten years, for a delay and for the wait of a `Retry`."""
 BUNDLE_BYTES = 1024 * 1024
 """A bundle of events up to this size stays in the ledger; a larger one goes to the payload store."""
+
+
+def first_within(sizes: Iterable[tuple[int, int]], room: int) -> list[int]:
+    """Choose from (id, size) pairs the first ids that fill so many bytes. The last may overflow."""
+    chosen = []
+    for row_id, size in sizes:
+        if room <= 0:
+            break
+        chosen.append(row_id)
+        room -= size
+    return chosen

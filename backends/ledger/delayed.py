@@ -10,6 +10,7 @@ from tokenbus.backends.ledger.outbox import Sending
 from tokenbus.backends.ledger.progress import Progress
 from tokenbus.backends.ledger.tables import DELAYED, FANOUTS
 from tokenbus.backends.ledger.transaction import P, Row, Tx, among
+from tokenbus.contracts import limits
 from tokenbus.contracts.events import decode_entry, encode_entry
 from tokenbus.contracts.fanout import LONE_RUN, FanOut
 
@@ -80,11 +81,7 @@ def start_due(tx: Tx) -> None:
             .limit(_STEP)
         )
     )
-    chosen, room = [], _BYTES_A_STEP
-    for seq, size in sizes:
-        if room > 0:
-            chosen.append(seq)
-        room -= size
+    chosen = limits.first_within(sizes, _BYTES_A_STEP)
     rows = tx.over(lambda: delete(DELAYED).where(among(DELAYED.c.seq, P.some)).returning(DELAYED), chosen)
     cancelled = runs.cancelled(tx, {row.run for row in rows})  # before a relay had stored them
     files.release(tx, [row.id for row in rows if row.run in cancelled])
