@@ -8,8 +8,9 @@ reads again. That position goes by an id in the table itself, whatever name a pr
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from msgspec import DecodeError, msgpack
 from sqlalchemy import (
@@ -20,7 +21,6 @@ from sqlalchemy import (
     Integer,
     LargeBinary,
     MetaData,
-    Select,
     String,
     Table,
     bindparam,
@@ -31,6 +31,7 @@ from sqlalchemy.exc import DBAPIError, IntegrityError
 
 from tokenbus.backends.sql import Database
 from tokenbus.backends.stores import Stores
+from tokenbus.contracts import limits
 from tokenbus.contracts.errors import OutageError
 from tokenbus.contracts.fanout import FanOut
 from tokenbus.producers.sources.interface import Source
@@ -105,21 +106,19 @@ class OutboxTable(Source):
         taken, _ = await asyncio.to_thread(self._read)
         return not taken
 
-    def _own(self) -> Select[int, int]:
+    def _first_ids(self, connection: Connection) -> list[int]:
         sizes = select(TABLE.c.id, func.length(TABLE.c.event)).where(TABLE.c.ledger == self._ledger.id)
-        return sizes.order_by(TABLE.c.id).limit(_ROWS_AT_ONCE)
+        rows = connection.execute(sizes.order_by(TABLE.c.id).limit(_ROWS_AT_ONCE)).all()
+        return limits.first_within(rows, _BYTES_AT_ONCE)
 
     def _read(self) -> tuple[Taken, list[FanOut]]:
+        """Read the first events. It gives none only if the table has none."""
+        rows: Sequence[Any] = []
         with self._watched(), self._outside_a_transaction() as connection:
-            chosen, room = [], _BYTES_AT_ONCE
-            for row_id, size in connection.execute(self._own()).all():
-                if room > 0:
-                    chosen.append(row_id)
-                room -= size
-            if not chosen:  # `in_([])` consults the ORM, which another thread may be importing
-                return [], []
-            query = select(TABLE).where(TABLE.c.id.in_(chosen), TABLE.c.ledger == self._ledger.id)
-            rows = connection.execute(query.order_by(TABLE.c.id)).all()
+            # A hand-over may delete all the chosen rows between the two statements.
+            while not rows and (chosen := self._first_ids(connection)):
+                query = select(TABLE).where(TABLE.c.id.in_(chosen), TABLE.c.ledger == self._ledger.id)
+                rows = connection.execute(query.order_by(TABLE.c.id)).all()
         return [(row.id, row.nonce) for row in rows], [self._decode(row.id, row.event) for row in rows]
 
     def _outside_a_transaction(self) -> Connection:

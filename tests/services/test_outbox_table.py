@@ -8,11 +8,14 @@ import time
 
 import pytest
 from sqlalchemy import create_engine, text
+from sqlalchemy.event import listens_for
 from sqlalchemy.orm import Session
 
 from tests.site import Site, kafka_when_slow, until
 from tokenbus import Project, UsageError
 from tokenbus.backends import sql
+from tokenbus.backends.stores import Stores
+from tokenbus.producers.sources.outbox_table import OutboxTable
 
 SETTINGS = """
     outboxes = ["shop"]
@@ -115,6 +118,29 @@ def test_events_keep_their_order_and_come_once_through_kills(site, postgres_url)
     database.engine.dispose()
     site.command("work", "--drain", "--processes", 1)
     assert site.notes() == list(map(str, range(2500)))
+
+
+def test_a_table_is_not_drained_when_its_first_rows_go_while_it_is_read(embedded, postgres_url):
+    embedded.stores["connections.shop"] = postgres_url
+    project, database = opened(embedded), sql.connect(postgres_url)
+    embedded.callback(database.engine.dispose)
+    with database.engine.begin() as db:
+        for number in range(1001):
+            project.publish("orders", str(number), db=db)
+    stores, deleted = Stores(project.config), []
+    embedded.callback(stores.ledger.close)
+    table = OutboxTable(stores, "shop")
+    embedded.callback(table._database.engine.dispose)
+
+    @listens_for(table._database.engine, "before_cursor_execute")
+    def delete_as_a_hand_over_does(connection, cursor, statement, *rest):
+        if "tokenbus_outbox.id IN" in statement and not deleted:
+            with database.engine.begin() as db:
+                handed_over = text("DELETE FROM tokenbus_outbox WHERE id BETWEEN 1 AND 1000")
+                deleted.append(db.execute(handed_over).rowcount)
+
+    assert not asyncio.run(table.is_drained())
+    assert deleted == [1000]
 
 
 @on_sqlite
