@@ -128,9 +128,10 @@ class Catalog:
         """Record a heartbeat for each run of a ledger."""
         mine = self._db.scalars(
             sa.select(RECORDS.c.owner).where(RECORDS.c.kind == "run", RECORDS.c.name == ledger)
-        )
-        update = RECORDS.update().where(RECORDS.c.kind == "run", RECORDS.c.owner.in_(mine.all()))
-        self._db.execute(update.values(seconds=time.time()))
+        ).all()
+        if mine:  # `in_([])` consults the ORM, which another thread may be importing
+            update = RECORDS.update().where(RECORDS.c.kind == "run", RECORDS.c.owner.in_(mine))
+            self._db.execute(update.values(seconds=time.time()))
 
     def is_at_work(self, run: Run) -> bool:
         """Tell from its traces whether a run goes on, for when its ledger cannot be asked."""
