@@ -1,22 +1,20 @@
 """`status`, `retry`, `skip` and `cancel`: from what a user names to the ledger and the bus."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 from tokenbus.backends.bus import Bounds
 from tokenbus.backends.ledger import Ledger, Selection
 from tokenbus.backends.stores import Stores
+from tokenbus.choices import Choice
 from tokenbus.consumers.worker import recovery
-from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import OutageError, UsageError
-from tokenbus.contracts.messages import key_bytes
 from tokenbus.contracts.status import GroupStatus, RunStatus, Status
 
 
 async def run_status(stores: Stores, run: str) -> RunStatus:
     found = await stores.ledger.run_status.aio(stores.config, run) if run.isprintable() else None
     if not found:
-        raise UsageError(f'there is no run "{run}"; tokenbus status lists the recent ones')
+        raise UsageError(f'there is no run "{run}"; tokenbus runs lists them')
     return found
 
 
@@ -35,8 +33,9 @@ async def status(stores: Stores, only: Collection[str] | None = None) -> Status:
     def read(ledger: Ledger) -> Status:
         found = [ledger.group_status(config, group, each, bounds) for group, each in groups.items()]
         found = [group for group in found if group.in_project or group.lag or group.failed or group.workers]
-        runs = [ledger.run_status(config, run) for run in ledger.recent_runs()]
         warnings = [_stranded(group) for group in found if not group.in_project and not group.workers]
+        abandoned = ledger.abandoned_groups()
+        warnings += [_abandoned(group) for group in found if group.name in abandoned]
         warnings += [
             f'the profile "{step.name}" no longer subscribes to "{topic}", but keeps its place there; '
             f"let it go with: tokenbus cancel --profile {step.name} --topic {topic}"
@@ -46,7 +45,7 @@ async def status(stores: Stores, only: Collection[str] | None = None) -> Status:
         ]
         failed, failures = ledger.refused_publications(config)
         return Status(
-            runs=list(filter(None, runs)),
+            runs=ledger.recent_runs(config),
             groups=found,
             failed=failed + sum(group.failed for group in found),
             failures=[*(each for group in found for each in group.failures), *failures],
@@ -65,32 +64,23 @@ def _stranded(group: GroupStatus) -> str:
     )
 
 
-class Choice(NamedTuple):
-    run: str | None
-    profile: str | None
-    key: str | bytes | None
-    job: str | None = None
-
-
-def _groups(ledger: Ledger, config: Config, profile: str) -> list[str]:
-    """Also of a profile that has left the project file."""
-    if profile not in config.steps:
-        names = {group: ledger.profile_of(config, group) for group in ledger.groups(config)}
-        if found := [group for group, name in names.items() if profile in (name, name.partition(".")[0])]:
-            return found
-    return [step.topic for step in config.steps_of([profile])]
+def _abandoned(group: GroupStatus) -> str:
+    way_on = "another one takes them over" if group.workers else "they run again with: tokenbus work"
+    return f'a worker has died or fallen silent with jobs of "{group.profile}" in flight; {way_on}'
 
 
 async def _select(stores: Stores, choice: Choice) -> Selection:
-    run, profile, key, job = choice
-    if not (run or profile or job):
-        raise UsageError("name a run, or a profile with --profile" + " beside the key" * (key is not None))
-    if job and not job.isalnum():
-        raise UsageError(f'there is no job "{job}"')
-    if run:
-        await run_status(stores, run)
-    groups = await stores.ledger.in_snapshot(_groups, stores.config, profile) if profile else []
-    return Selection(run, tuple(groups), None if key is None else key_bytes(key), job)
+    """Find what a command is to change. It has to name something, or a slip would change everything."""
+    if not any(
+        (choice.run, choice.profile, choice.job, choice.state, choice.start, choice.end, choice.error)
+    ):
+        beside = " beside the key" * (choice.key is not None)
+        raise UsageError(f"name a run, or a profile with --profile{beside}")
+    if choice.state == "skipped":
+        raise UsageError("a skipped job has left the ledger; to run it again, use: tokenbus replay")
+    if choice.run:
+        await run_status(stores, choice.run)
+    return await choice.selection(stores)
 
 
 async def retry(stores: Stores, choice: Choice) -> int:
@@ -109,11 +99,35 @@ async def cancel(stores: Stores, choice: Choice) -> int:
         raise UsageError("cancel takes a run or a profile, not both")
     selection = await _select(stores, choice)
     if selection.run:
-        count = await stores.ledger.cancel_run.aio(selection.run)
+        count = await stores.ledger.cancel_run.aio(selection.run, await _may_be_unread(stores, selection.run))
     else:
         count = await _cancel_groups(stores, selection)
     await recovery.clean_up(stores)
     return count
+
+
+async def _may_be_unread(stores: Stores, run: str) -> bool:
+    """Tell whether a subscriber may have yet to read an event of a run. In doubt, it may."""
+    ledger, left = stores.ledger, await stores.ledger.remains_of_run.aio(run)
+    if left.jobs or left.is_unfinished or not (left.topics or left.lone_event):
+        return True
+    if left.lone_event:
+        topic, partition, offset = left.lone_event
+        ends = {topic: {partition: offset + 1}}
+    else:
+        try:
+            bounds = await stores.visible_bounds(left.topics)
+        except OutageError:
+            return True
+        ends = {
+            topic: {number: each.end for number, each in parts.items()} for topic, parts in bounds.items()
+        }
+    groups = await ledger.groups.aio(stores.config)
+    for topic, partitions in ends.items():
+        readers = [await ledger.positions.aio(group, topic) for group in groups if topic in groups[group]]
+        if not readers or any(read.get(n, 0) < end for read in readers for n, end in partitions.items()):
+            return True
+    return False
 
 
 async def unsubscribe(stores: Stores, choice: Choice, topic: str) -> int:

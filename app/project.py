@@ -9,16 +9,28 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, cast, overload
 
-from tokenbus import checks, operations, scaffold
+from tokenbus import checks, listing, operations, scaffold
 from tokenbus.backends.stores import Stores
+from tokenbus.choices import Choice, RunChoice, RunStateFilter
 from tokenbus.consumers.worker.pool import RunnerPool, Runners
 from tokenbus.consumers.worker.supervisor import Observer, Worker
 from tokenbus.contracts import limits, project_file
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import UsageError
 from tokenbus.contracts.events import Data, Event, HeaderValues, Key
+from tokenbus.contracts.pages import Moment
 from tokenbus.contracts.profile import Step
-from tokenbus.contracts.status import Replay, RunStatus, Status, StoredMessage
+from tokenbus.contracts.status import (
+    AttemptLog,
+    Failure,
+    FailureState,
+    Page,
+    Replay,
+    RunStatus,
+    RunSummary,
+    Status,
+    StoredMessage,
+)
 from tokenbus.portal import Command, Portal
 from tokenbus.producers import replay, tail
 from tokenbus.producers.events import Delay, Time
@@ -231,6 +243,60 @@ class Project:
     status = cast(_StatusCommand, _status)
 
     @Command
+    async def runs(
+        self,
+        *,
+        profile: str | None = None,
+        state: RunStateFilter | None = None,
+        start: Moment = None,
+        end: Moment = None,
+        text: str | None = None,
+        limit: int = 50,
+        after: str | None = None,
+        progress: Callable[[float], None] | None = None,
+    ) -> Page[RunSummary]:
+        """A page of the runs, newest first. `progress` hears what share a long search has covered."""
+        return await listing.runs(
+            self.stores, RunChoice(profile, state, start, end, text), limit, after, progress
+        )
+
+    @Command
+    async def failures(
+        self,
+        run: str | None = None,
+        *,
+        profile: str | None = None,
+        key: Key = None,
+        job: str | None = None,
+        state: FailureState | None = None,
+        start: Moment = None,
+        end: Moment = None,
+        error: str | None = None,
+        limit: int = 50,
+        after: str | None = None,
+    ) -> Page[Failure]:
+        """A page of the failed jobs, newest first. `retry` and `skip` change those that it lists."""
+        choice = Choice(run, profile, key, job, state, start, end, error)
+        return await listing.failures(self.stores, choice, limit, after)
+
+    @Command
+    async def logs(
+        self,
+        run: str,
+        *,
+        job: str | None = None,
+        profile: str | None = None,
+        limit: int = 200,
+        after: str | None = None,
+        follow: Callable[[AttemptLog], None] | None = None,
+    ) -> Page[AttemptLog]:
+        """A page of a run's attempts, with what each has printed or logged.
+
+        `follow` gets all of them instead, and then each one's new text, until the run has ended.
+        """
+        return await listing.logs(self.stores, run, Choice(profile=profile, job=job), limit, after, follow)
+
+    @Command
     async def pause(self, profile: str) -> bool:
         """Let a profile's jobs in flight finish, and start no more on any worker. False if it was paused."""
         return await self.stores.ledger.set_paused.aio(self.config.steps_of([profile]), is_paused=True)
@@ -242,24 +308,42 @@ class Project:
 
     @Command
     async def retry(
-        self, run: str | None = None, *, profile: str | None = None, key: Key = None, job: str | None = None
+        self,
+        run: str | None = None,
+        *,
+        profile: str | None = None,
+        key: Key = None,
+        job: str | None = None,
+        state: FailureState | None = None,
+        start: Moment = None,
+        end: Moment = None,
+        error: str | None = None,
     ) -> int:
         """Let failed jobs run again. Gives their number."""
-        return await operations.retry(self.stores, operations.Choice(run, profile, key, job))
+        return await operations.retry(self.stores, Choice(run, profile, key, job, state, start, end, error))
 
     @Command
     async def skip(
-        self, run: str | None = None, *, profile: str | None = None, key: Key = None, job: str | None = None
+        self,
+        run: str | None = None,
+        *,
+        profile: str | None = None,
+        key: Key = None,
+        job: str | None = None,
+        state: FailureState | None = None,
+        start: Moment = None,
+        end: Moment = None,
+        error: str | None = None,
     ) -> int:
         """Pass over failed jobs. Gives their number."""
-        return await operations.skip(self.stores, operations.Choice(run, profile, key, job))
+        return await operations.skip(self.stores, Choice(run, profile, key, job, state, start, end, error))
 
     @Command
     async def cancel(
         self, run: str | None = None, *, profile: str | None = None, key: Key = None, topic: str | None = None
     ) -> int:
-        """Drop what has not run. Jobs in flight finish. Gives the number of calls known to be dropped."""
-        choice = operations.Choice(run, profile, key)
+        """Drop what has not run. Jobs in flight finish. Gives the number of jobs known to be dropped."""
+        choice = Choice(run, profile, key)
         return await (
             operations.unsubscribe(self.stores, choice, topic)
             if topic

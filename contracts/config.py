@@ -7,7 +7,7 @@ from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, ClassVar, Self
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 from pydantic import Field, PrivateAttr, model_validator
 
@@ -15,6 +15,7 @@ from tokenbus.contracts.errors import UsageError
 from tokenbus.contracts.kafka import Kafka
 from tokenbus.contracts.mongo_steps import import_steps
 from tokenbus.contracts.profile import TOPIC, FinalizedRoute, Name, Profile, Settings, Step
+from tokenbus.contracts.redaction import Redactor
 from tokenbus.contracts.text import printable, shorten, suggestion
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
@@ -189,6 +190,10 @@ class Config(Settings):
 
     def redact(self, text: str) -> str:
         """The text without any configured password."""
+        return self.redactor()(text)
+
+    def redactor(self) -> Redactor:
+        """Find the configured passwords once, for many texts."""
         secrets: set[str] = set()
         for value in (self.bus, self.ledger, self.payloads, *self.connections.values()):
             url = expand(value or "", None)
@@ -200,15 +205,7 @@ class Config(Settings):
         for profile in self.profiles.values():
             if profile.mongo_import:
                 secrets.update(expand(each, None) for each in profile.mongo_import.secrets)
-        forms = {
-            form for secret in secrets if secret for form in (secret, unquote(secret), quote(secret, safe=""))
-        }
-        for form in sorted(forms, key=len, reverse=True):
-            # A very short password is hidden only as a word, or it would eat into every other word.
-            text = re.sub(
-                re.escape(form) if len(form) > 3 else rf"(?<!\w){re.escape(form)}(?!\w)", "***", text
-            )
-        return text
+        return Redactor(secrets)
 
     def safe_text(self, text: str, limit: int) -> str:
         """Make text fit to store and to show: without passwords or control characters, and within a limit."""

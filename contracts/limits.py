@@ -13,6 +13,9 @@ ROUTE_DEPTH = 1000
 PROJECT_FILE_BYTES = 4 * 1024 * 1024
 ERROR_CHARACTERS = 2000
 TRACEBACK_CHARACTERS = 16_000
+LOGGED_ATTEMPTS = 10
+"""The latest attempts of a job, whose logs are kept."""
+PAGE_ITEMS = 1000
 RECORD_BYTES = 32 * 1024 * 1024
 """A line of a file that is cut into chunks or rows, and a field in it."""
 MEMBERS = 100_000

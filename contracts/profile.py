@@ -193,6 +193,15 @@ class Profile(Settings):
     """The seconds after which a handler is stopped and its job fails."""
     memory_limit: Size | None = Field(default=None, gt=0)
     """The resident memory, such as "2GB", at which a handler is stopped and its job fails."""
+    log_limit: int = Field(default=100_000, ge=0, le=10_000_000)
+    """The characters that are kept of what an attempt prints: its first and its last. 0 keeps no log."""
+
+    @field_validator("log_limit")
+    @classmethod
+    def _has_room(cls, limit: int) -> int:
+        if 0 < limit < 100:
+            raise ValueError("it takes at least 100 characters, or 0 to keep no log")
+        return limit
 
     @field_validator("handler", "lifespan", mode="before")
     @classmethod

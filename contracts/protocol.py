@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tokenbus.contracts.logs import LogHeading, LogOutcome
+
 
 class Loaded(Struct, tag=True):
     """The runner has imported the handlers."""
@@ -56,4 +58,32 @@ class LedgerChanged(Struct, tag=True):
     """There may be new work for other runners, or none left at all."""
 
 
-Report = Loaded | JobsEnded | JobFailed | OutageBegan | OutageEnded | OutboxFilled | LedgerChanged
+class LogBegan(Struct, tag=True):
+    """An attempt has something to keep. `log` names it in the reports that follow."""
+
+    log: int
+    runner: str
+    started: float
+    limit: int
+    headings: list[LogHeading]
+
+
+class LogWritten(Struct, tag=True):
+    log: int
+    text: str
+
+
+class LogEnded(Struct, tag=True):
+    log: int
+    outcome: LogOutcome
+    seconds: float
+
+
+class RunnerEnded(Struct, tag=True):
+    """Its process is gone, and all its reports have been read. Its handle says this for it."""
+
+    runner: str
+
+
+LogReport = LogBegan | LogWritten | LogEnded | RunnerEnded
+Report = Loaded | JobsEnded | JobFailed | OutageBegan | OutageEnded | OutboxFilled | LedgerChanged | LogReport

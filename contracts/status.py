@@ -1,15 +1,31 @@
 """What the commands report."""
 
-from datetime import datetime
-from typing import Any, Literal
+from datetime import UTC, datetime
+from typing import Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 RunState = Literal["delayed", "running", "paused", "held", "done", "cancelled", "published"]
+FailureState = Literal["held", "dead", "retrying", "skipped"]
+Item = TypeVar("Item")
+
+
+def time_of(seconds: float | None) -> datetime | None:
+    return datetime.fromtimestamp(seconds, UTC) if seconds else None
 
 
 class Report(BaseModel):
     model_config = ConfigDict(defer_build=True)
+
+
+class Page(Report, Generic[Item]):
+    """A part of a list."""
+
+    items: list[Item]
+    next: str | None = None
+    """What to pass as `after` for the next page. None on the last one."""
+    searched: float = Field(default=1, exclude=True)
+    """The share of all that is kept which a search has looked at."""
 
 
 class JobStatus(Report):
@@ -29,14 +45,20 @@ class JobStatus(Report):
     attempt: int
     age: float
     """Seconds since the job last started or failed."""
+    span: int = 1
+    """The jobs of its batch. For a refusal, the records that `skip` passes over."""
 
 
 class Failure(JobStatus):
     """A failed job, or something that the bus has refused."""
 
-    state: Literal["held", "dead", "retrying"]
-    """It holds its key, is a dead letter, or waits for its next retry."""
+    state: FailureState
+    """It holds its key, is a dead letter, waits for its next retry, or was passed over."""
+    time: datetime | None
+    """When it last failed."""
     error: str
+    cause: str
+    """The error's first line, without what differs from one job to the next."""
     traceback: str | None
     behind: int
     """The messages in the ledger that wait behind it."""
@@ -44,20 +66,65 @@ class Failure(JobStatus):
     """The command that lets it run again."""
     refused: Literal["send", "read"] | None = None
     """The bus refuses to take a fan-out for `topic`, or to let the profile read `topic`."""
-    span: int = 1
-    """How many jobs or records `skip` passes over."""
+
+
+class Cause(Report):
+    """The failures of one profile whose errors differ only in numbers, ids and quoted text."""
+
+    profile: str
+    cause: str
+    jobs: int
+    newest: datetime | None
+
+
+class AttemptLog(Report):
+    """What one call of a handler has printed or logged."""
+
+    run: str
+    job: str
+    profile: str
+    attempt: int
+    counter: int | None
+    key: str | None
+    span: int
+    """The jobs of its batch."""
+    started: datetime | None = None
+    seconds: float | None = None
+    """None while it runs, and if its worker was killed."""
+    outcome: Literal["running", "done", "failed", "deferred", "interrupted"]
+    """`deferred` has raised `Retry`. `interrupted` was cut short, and spends no retry."""
+    text: str = ""
+    error: str | None = None
+    traceback: str | None = None
 
 
 class StepProgress(Report):
     """The calls of one run to one profile, or its events to one topic."""
 
     name: str
+    topic: str
+    kind: Literal["calls", "events", "replay"]
     total: int
+    """The sum of the six counts below. An event is done when it is sent."""
     done: int
     skipped: int
+    cancelled: int
+    failed: int
+    running: int
+    waiting: int
 
 
-class RunStatus(Report):
+class SubscriberProgress(Report):
+    """What is left of a run's events in a profile that subscribes to them. No run waits for that."""
+
+    name: str
+    failed: int = 0
+    skipped: int = 0
+    queued: int = 0
+    """Those that wait or run. It leaves out any that are unread, or queued among other runs' events."""
+
+
+class RunSummary(Report):
     id: str
     state: RunState
     """`published` is a lone event, which only its subscribers follow."""
@@ -68,16 +135,26 @@ class RunStatus(Report):
     started: datetime | None = None
     ended: datetime | None = None
     steps: list[StepProgress] = []
+    subscribers: list[SubscriberProgress] = []
+    failed: int = 0
+    """Its failed jobs and refusals, also those of subscribers."""
+    skipped: int = 0
     documents: int = 0
     """The documents that its imports have read; those of a range that ran again count again."""
-    failures: list[Failure] = []
-    """Its own failed jobs, and those of other runs that it waits behind."""
-    warnings: list[str] = []
-    summaries: list[dict[str, Any]] = []
+    topic: str | None = None
+    key: str | None = None
+    """The topic and the key are given in a list of delayed events."""
 
     @property
     def ok(self) -> bool:
         return self.state in ("done", "published", "delayed")
+
+
+class RunStatus(RunSummary):
+    failures: list[Failure] = []
+    """The oldest of its own failed jobs, and of those of other runs that it waits behind."""
+    warnings: list[str] = []
+    summaries: list[dict[str, Any]] = []
 
     @property
     def cause(self) -> str | None:
@@ -103,6 +180,8 @@ class GroupStatus(Report):
     topics: list[str]
     lag: int
     """Messages that are not finished: unread on the bus, or queued in the ledger."""
+    waiting: int
+    """Those of them that neither run nor have failed."""
     workers: int
     running: list[JobStatus]
     failed: int

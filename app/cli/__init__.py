@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tokenbus.cli import control, importing, messages, output, setup, working
+from tokenbus.cli import control, importing, listing, messages, output, setup, working
 from tokenbus.cli.options import given
 from tokenbus.contracts.errors import TokenbusError
 
@@ -61,6 +61,9 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     messages.publish,
     working.work,
     control.status,
+    listing.runs,
+    listing.failures,
+    listing.logs,
     control.retry,
     control.skip,
     control.cancel,

@@ -6,19 +6,27 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenbus.cli import output, report
-from tokenbus.cli.options import Json, given, open_project
+from tokenbus.cli.options import (
+    ErrorText,
+    FailedFrom,
+    FailedState,
+    FailedTo,
+    Job,
+    Json,
+    Key,
+    Profile,
+    Run,
+    given,
+    open_project,
+)
 from tokenbus.cli.report import counted
 from tokenbus.contracts.errors import TokenbusError
 
 if TYPE_CHECKING:
     from tokenbus.project import Project
 
-Run = Annotated[str | None, typer.Argument(metavar="RUN", help="A run's id.")]
 OneProfile = Annotated[str, typer.Argument(metavar="PROFILE", help="A profile.")]
-Profile = Annotated[str | None, typer.Option(metavar="P", help="The jobs of this profile.")]
-Key = Annotated[str | None, typer.Option(metavar="K", help="With --profile: only those of this key.")]
 Topic = Annotated[str | None, typer.Option(metavar="T", help="With --profile: a topic that it has left.")]
-Job = Annotated[str | None, typer.Option(metavar="ID", help="Only this job.")]
 
 
 def status(run: Run = None, as_json: Json = False) -> None:
@@ -45,23 +53,45 @@ def who_works(project: "Project") -> str:
     return f"; no worker is running, so: {given.command('work', '--drain')}"
 
 
-def retry(run: Run = None, profile: Profile = None, key: Key = None, job: Job = None) -> None:
+def retry(
+    run: Run = None,
+    profile: Profile = None,
+    key: Key = None,
+    job: Job = None,
+    state: FailedState = None,
+    start: FailedFrom = None,
+    end: FailedTo = None,
+    error: ErrorText = None,
+) -> None:
     """Let failed jobs run again.
 
     Example: tokenbus retry --profile load --key A-1
     """
     project = open_project()
-    count = project.retry(run, profile=profile, key=key, job=job)
+    count = project.retry(
+        run, profile=profile, key=key, job=job, state=state, start=start, end=end, error=error
+    )
     output.result(f"{counted(count, 'job')} will run again{who_works(project) if count else ''}")
 
 
-def skip(run: Run = None, profile: Profile = None, key: Key = None, job: Job = None) -> None:
+def skip(
+    run: Run = None,
+    profile: Profile = None,
+    key: Key = None,
+    job: Job = None,
+    state: FailedState = None,
+    start: FailedFrom = None,
+    end: FailedTo = None,
+    error: ErrorText = None,
+) -> None:
     """Pass over failed jobs.
 
     Example: tokenbus skip 20270131-090000-5f3a9c1e
     """
     project = open_project()
-    count = project.skip(run, profile=profile, key=key, job=job)
+    count = project.skip(
+        run, profile=profile, key=key, job=job, state=state, start=start, end=end, error=error
+    )
     output.result(f"{counted(count, 'job')} skipped{who_works(project) if count else ''}")
 
 
@@ -71,7 +101,7 @@ def cancel(run: Run = None, profile: Profile = None, key: Key = None, topic: Top
     Example: tokenbus cancel 20270131-090000-5f3a9c1e
     """
     count = open_project().cancel(run, profile=profile, key=key, topic=topic)
-    output.result(f"{counted(count, 'call')} dropped" + ", and what the profile had not yet read" * (not run))
+    output.result(f"{counted(count, 'job')} dropped" + ", and what the profile had not yet read" * (not run))
 
 
 def pause(profile: OneProfile) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Annotated
+from typing import IO, TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -21,6 +21,23 @@ File = Annotated[str | None, typer.Argument(metavar="FILE", help="The payload; -
 Vars = Annotated[list[str] | None, typer.Option("--var", metavar="K=V", help="A variable; may be repeated.")]
 Processes = Annotated[int | None, typer.Option(metavar="N", help="Runner processes. [one for each core]")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+# What chooses failed jobs.
+Run = Annotated[str | None, typer.Argument(metavar="RUN", help="A run's id.")]
+Profile = Annotated[str | None, typer.Option(metavar="P", help="Only those of this profile.")]
+Key = Annotated[str | None, typer.Option(metavar="K", help="Only those of this key.")]
+Job = Annotated[str | None, typer.Option(metavar="ID", help="Only this job.")]
+FailedState = Annotated[
+    Literal["held", "dead", "retrying", "skipped"] | None, typer.Option(help="Only those in this state.")
+]
+FailedFrom = Annotated[
+    str | None,
+    typer.Option("--from", metavar="TIME", help="Last failed then or later (UTC unless it names a zone)."),
+]
+FailedTo = Annotated[str | None, typer.Option("--to", metavar="TIME", help="Last failed then or earlier.")]
+ErrorText = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="Their error contains this, in any case.")
+]
 
 
 @dataclass

@@ -107,7 +107,7 @@ def _bars() -> Iterator[Show]:
             for step in status.steps:
                 if step.name not in tasks:
                     tasks[step.name] = bars.add_task(step.name, total=step.total, note="")
-                failed = sum(each.profile == step.name for each in status.failures)
+                failed = step.failed
                 note = f"{failed} failed" if failed else documents(status) * step.name.endswith(".load")
                 bars.update(tasks[step.name], total=step.total, completed=step.done + step.skipped, note=note)
             bars.refresh()

@@ -10,9 +10,16 @@ from tokenbus.cli.options import given
 from tokenbus.contracts.text import printable, shorten
 
 if TYPE_CHECKING:
-    from tokenbus.contracts.status import Failure, GroupStatus, JobStatus, RunStatus, Status
+    from datetime import datetime
 
-_FATES = {"held": "holds its key", "dead": "is a dead letter", "retrying": "will be retried"}
+    from tokenbus.contracts.status import Failure, GroupStatus, JobStatus, RunStatus, RunSummary, Status
+
+_FATES = {
+    "held": "holds its key",
+    "dead": "is a dead letter",
+    "retrying": "will be retried",
+    "skipped": "was skipped",
+}
 
 
 def counted(count: int, noun: str) -> str:
@@ -29,16 +36,32 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def steps(status: "RunStatus") -> str:
-    return ", ".join(
-        f"{step.name} {step.done:,}/{step.total:,}" + f" ({step.skipped:,} skipped)" * bool(step.skipped)
+def _troubles(progress: object) -> str:
+    counts = {state: getattr(progress, state, 0) for state in ("failed", "skipped", "cancelled")}
+    return ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
+
+
+def steps(status: "RunSummary") -> str:
+    parts = [
+        f"{step.name} {step.done:,}/{step.total:,}" + (f" ({_troubles(step)})" if _troubles(step) else "")
         for step in status.steps
-    )
+    ]
+    parts += [f"subscriber {each.name} ({_troubles(each)})" for each in status.subscribers if _troubles(each)]
+    return ", ".join(parts)
+
+
+def timestamp(time: "datetime | None") -> str:
+    return f"{time:%Y-%m-%d %H:%M:%S}" if time else ""
+
+
+def runs(found: Sequence["RunSummary"]) -> str:
+    rows = [(each.id, each.state, timestamp(each.started), steps(each)) for each in found]
+    return table([("RUN", "STATE", "STARTED (UTC)", "DONE"), *rows])
 
 
 def _job(job: "JobStatus") -> str:
@@ -95,7 +118,7 @@ def _failed_job(failed: "Failure", *, traceback: bool) -> list[str]:
         lines.append(failed.traceback.rstrip())
     behind = f", with {counted(failed.behind, 'job')} behind it" if failed.behind else ""
     lines.append(f"It {_FATES[failed.state]} after {counted(failed.attempt, 'attempt')}{behind}.")
-    if failed.state != "retrying":
+    if failed.state in ("held", "dead"):
         lines.append(f"Run it again (or skip, or cancel): {_command(failed)}")
     return lines
 
@@ -108,7 +131,7 @@ def headline(status: "RunStatus") -> str:
     )
     if status.state == "delayed" and status.due:
         took = f" until {status.due:%Y-%m-%d %H:%M:%S} UTC"
-    return f"run {status.id} is {status.state}{took}" + f": {steps(status)}" * bool(status.steps)
+    return f"run {status.id} is {status.state}{took}" + f": {steps(status)}" * bool(steps(status))
 
 
 def pause(profile: str) -> str:
@@ -125,14 +148,20 @@ def schedule(group: "GroupStatus") -> list[str]:
 def run(status: "RunStatus") -> str:
     lines = [headline(status), *(each["text"] for each in status.summaries if each.get("text"))]
     lines += [*map(pause, status.paused), *(f"warning: {each}" for each in status.warnings)]
-    return "\n".join(lines + [failure(each, traceback=True) for each in status.failures])
+    lines += [failure(each, traceback=True) for each in status.failures]
+    if status.failed > sum(each.span for each in status.failures):
+        lines.append(f"{counted(status.failed, 'failed job')} in all: {given.command('failures', status.id)}")
+    return "\n".join(lines)
 
 
 def _group(group: "GroupStatus") -> list[str]:
     lines = [f"running for {duration(job.age)}: {_job(job)}" for job in group.running]
     lines += [failure(each, traceback=False) for each in group.failures]
-    if (more := group.failed - len(group.failures)) > 0:
-        lines.append(f'profile "{group.profile}": {counted(more, "more failed job")}')
+    if (more := group.failed - sum(1 if each.refused else each.span for each in group.failures)) > 0:
+        listing = given.command("failures", "--profile", group.profile.partition(".")[0])
+        lines.append(
+            f'profile "{group.profile}": {counted(more, "more failed job")}; list them with: {listing}'
+        )
     if group.replaying:
         lines.append(f'profile "{group.profile}": its newer work waits for the replay {group.replaying}')
     if group.seconds_behind is not None:
@@ -154,17 +183,19 @@ def _refused_publications(status: "Status") -> list[str]:
 
 
 def overview(status: "Status") -> str:
-    runs = [
-        (each.id, each.state, f"{each.started:%Y-%m-%d %H:%M:%S}" if each.started else "", steps(each))
-        for each in status.runs
-    ]
     groups = [
-        (each.profile, f"{each.lag:,}", f"{len(each.running)}", f"{each.failed:,}", f"{each.workers}")
+        (
+            each.profile,
+            *(
+                f"{count:,}"
+                for count in (each.lag, sum(job.span for job in each.running), each.failed, each.workers)
+            ),
+        )
         for each in status.groups
     ]
     parts = [
-        _table([("RUN", "STATE", "STARTED (UTC)", "DONE"), *runs]) if runs else "No runs yet.",
-        _table([("PROFILE", "LAG", "RUNNING", "FAILED", "WORKERS"), *groups]),
+        runs(status.runs) if status.runs else "No runs yet.",
+        table([("PROFILE", "LAG", "RUNNING", "FAILED", "WORKERS"), *groups]),
         "\n".join(line for group in status.groups for line in _group(group)),
         "\n".join(_refused_publications(status)),
         counted(status.delayed, "delayed event") if status.delayed else "",

@@ -7,7 +7,6 @@ from datetime import datetime
 from typing import Any
 
 from tokenbus.backends.ledger import Ledger
-from tokenbus.backends.ledger.queries.activity import STATES
 from tokenbus.backends.ledger.queries.strips import Strip
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.profile import FinalizedRoute, Step
@@ -16,6 +15,7 @@ from tokenbus.contracts.text import shorten
 from tokenbus.project import Project
 
 View = dict[str, Any]
+STATES = ("done", "skipped", "cancelled", "failed", "running", "waiting")
 _FAILURES, _MESSAGES, _MINUTES = 20, 50, 60
 
 
@@ -81,9 +81,7 @@ def _graph(config: Config, groups: list[GroupStatus], done: dict[str, int]) -> t
     counts: dict[str, Counter[str]] = {name: Counter() for name in config.profiles}
     for group in groups:
         if step := config.step_on(group.name):
-            held = sum(each.state == "held" and not each.refused for each in group.failures)
-            waiting = max(0, group.lag - len(group.running) - held)
-            own = {"running": len(group.running), "failed": group.failed, "waiting": waiting}
+            own = {"running": len(group.running), "failed": group.failed, "waiting": group.waiting}
             counts[step.owner].update(own, done=done.get(group.name, 0))
     nodes: dict[str, View] = {}
     for name, profile in config.profiles.items():
@@ -136,7 +134,7 @@ def _failures(ledger: Ledger, config: Config, failures: list[Failure]) -> list[V
 def _failure(ledger: Ledger, config: Config, job: Failure) -> View:
     variables = ledger.job_variables(job.run, job.id)
     unsent = {"profile": job.profile or job.topic, "partition": "-", "offset": "-"} if job.refused else {}
-    return job.model_dump(exclude={"token"}) | {
+    return job.model_dump(exclude={"token", "time"}) | {
         **unsent,
         "key": job.key and _text(config, job.key),
         "token": None if job.token is None else _text(config, job.token),
@@ -150,16 +148,18 @@ def _failure(ledger: Ledger, config: Config, job: Failure) -> View:
 
 
 def _run(ledger: Ledger, config: Config, status: RunStatus) -> View:
-    steps, served = ledger.step_counts(status.id), ledger.workers_per_group()
+    steps, served = status.steps, ledger.workers_per_group()
     return {
         "id": status.id,
         "state": status.state,
         "started": _seconds(status.started),
         "ended": _seconds(status.ended),
-        "counts": dict.fromkeys(STATES, 0) | sum((step.counts for step in steps), Counter()),
-        "unserved": [s.name for s in steps if s.counts["waiting"] and s.group and not served[s.group]],
+        "counts": {state: sum(getattr(step, state) for step in steps) for state in STATES},
+        "unserved": [s.name for s in steps if s.waiting and s.kind == "calls" and not served[s.topic]],
         "steps": [
-            step._asdict() | {"replays": step.called and _replays(config.steps.get(step.name))}
+            step.model_dump()
+            | {"counts": step.model_dump(include=set(STATES))}
+            | {"replays": step.kind == "calls" and _replays(config.steps.get(step.name))}
             for step in steps
         ],
     }

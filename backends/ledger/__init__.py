@@ -6,15 +6,17 @@ transaction, one module for each table's work. No SQL on the ledger stands outsi
 
 from tokenbus.backends.ledger.admission import Read
 from tokenbus.backends.ledger.claims import Claimed, ClaimedSlice, Demand, Holder
-from tokenbus.backends.ledger.control import Selection
 from tokenbus.backends.ledger.diversions import Diversion
 from tokenbus.backends.ledger.interface import Ledger, Recorded
 from tokenbus.backends.ledger.outbox import Sending
 from tokenbus.backends.ledger.partitions import Partition
 from tokenbus.backends.ledger.permits import Permit, Request
+from tokenbus.backends.ledger.queries.logs import LogFilter
 from tokenbus.backends.ledger.queries.roots import RootProgress
+from tokenbus.backends.ledger.queries.runs import RunFilter
 from tokenbus.backends.ledger.refusals import Hold
 from tokenbus.backends.ledger.retention import Unseen
+from tokenbus.backends.ledger.selection import Selection
 from tokenbus.backends.ledger.settlements import Applied, Settlement
 
 __all__ = [
@@ -26,12 +28,14 @@ __all__ = [
     "Hold",
     "Holder",
     "Ledger",
+    "LogFilter",
     "Partition",
     "Permit",
     "Read",
     "Recorded",
     "Request",
     "RootProgress",
+    "RunFilter",
     "Selection",
     "Sending",
     "Settlement",

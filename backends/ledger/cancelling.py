@@ -12,13 +12,14 @@ from tokenbus.backends.ledger import (
     fanouts,
     queues,
     recording,
+    remains,
     runs,
     subscribers,
     subscriptions,
 )
-from tokenbus.backends.ledger.control import Selection
 from tokenbus.backends.ledger.progress import leave_outbox
 from tokenbus.backends.ledger.queues import Queues
+from tokenbus.backends.ledger.selection import Selection
 from tokenbus.backends.ledger.slices import FirstJob, Slice
 from tokenbus.backends.ledger.tables import CANCEL_MARKS, FANOUTS, SLICES
 from tokenbus.backends.ledger.transaction import P, Row, Tx, among
@@ -28,28 +29,20 @@ _FANOUTS_A_STEP, _SLICES_A_STEP = 2000, 200
 _OPEN = (FanOutState.UNSENT, FanOutState.SENT)
 
 
-def cancel_run(tx: Tx, run: str) -> int:
-    """Drop what a run has not done. Gives the number of calls that had not ended."""
-    counts = tx.one(
-        lambda: select(
-            select(FANOUTS).where(FANOUTS.c.run == P.run).exists().label("has_fanouts"),
-            select(FANOUTS)
-            .where(
-                FANOUTS.c.run == P.run,
-                or_(FANOUTS.c.state != FanOutState.DONE, FANOUTS.c.group_name.is_(None)),
-            )
-            .exists()
-            .label("may_have_jobs"),
-        ),
-        run=run,
-    )
-    count = delayed.cancel_run(tx, run)
-    if counts.has_fanouts and not counts.may_have_jobs and not count:
+def cancel_run(tx: Tx, run: str, may_be_unread: bool = True) -> int:
+    """Drop what a run has not done, and give the number of jobs. A run with nothing left stays as it is.
+
+    `may_be_unread` tells that a subscriber may still have to read an event of it.
+    """
+    left = remains.of_run(tx, run)
+    if not (left.jobs or left.is_unfinished or (may_be_unread and left.may_have_events)):
         return 0
+    delayed.cancel_run(tx, run)
     runs.mark_cancelled(tx, run)
-    count += _halt_refused_events(tx, Selection(run)) + _halt_all(tx, FANOUTS.c.run == P.run, run=run)
+    _halt_refused_events(tx, Selection(run))
+    _halt_all(tx, FANOUTS.c.run == P.run, run=run)
     _sweep(tx, or_(SLICES.c.run == P.run, SLICES.c.job_run == P.run), run=run)
-    return count
+    return left.jobs
 
 
 def cancel_groups(tx: Tx, selection: Selection, ends: Mapping[tuple[str, str], Mapping[int, int]]) -> int:

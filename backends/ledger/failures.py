@@ -1,11 +1,11 @@
 """What becomes of a job that cannot finish now: it waits, retries, holds its key, or is a dead letter."""
 
 from itertools import groupby
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import json, msgpack
 from msgspec.structs import replace
-from sqlalchemy import select
+from sqlalchemy import Select, select
 
 from tokenbus.backends.ledger import barriers, fanouts, runs
 from tokenbus.backends.ledger.partitions import NO_QUEUE
@@ -15,6 +15,7 @@ from tokenbus.backends.ledger.slices import FirstJob, Slice, Split
 from tokenbus.backends.ledger.tables import FAILURES, SLICES
 from tokenbus.backends.ledger.transaction import P, Row, Tx
 from tokenbus.contracts import variables
+from tokenbus.contracts.causes import cause_of
 from tokenbus.contracts.fanout import Answer, FanOut, Plan, Target, derive_id
 from tokenbus.contracts.messages import Kind, Message, trace_of
 from tokenbus.contracts.outcomes import Deferred, Failed, FailurePolicy
@@ -146,6 +147,10 @@ class Failure:
         }
         row |= {"fanout": self._partition.replay or message.fanout, "counter": message.counter}
         row |= {"happened": self._tx.now, "error": self._failed.error, "traceback": self._failed.traceback}
+        row |= {"topic": self._partition.topic, "partition": self._partition.number, "key": message.key}
+        row |= {"first_offset": message.offset, "span": job.span}
+        key = message.key and message.key.decode(errors="replace")
+        row["cause"] = cause_of(self._failed.error, message.token, key)
         self._tx.upsert(FAILURES, [row])
 
     def _retry(self, first: Message, job: FirstJob) -> None:
@@ -236,16 +241,15 @@ class Failure:
         self._tx.pending(Progress).start(alert)
 
 
-def failed_calls(tx: Tx, fanout_id: str | None) -> list[Row]:
+def failed_calls(tx: Tx, fanout_id: str | None, *, lock: bool = True) -> list[Row]:
     """Find the held calls with which a synchronous fan-out has failed."""
     if not fanout_id:
         return []
-    return tx.all(
-        lambda: (
-            select(SLICES).where(SLICES.c.fails == P.id, SLICES.c.state == SliceState.HELD).with_for_update()
-        ),
-        id=fanout_id,
-    )
+    return tx.all((lambda: _failed_calls().with_for_update()) if lock else _failed_calls, id=fanout_id)
+
+
+def _failed_calls() -> Select[Any]:
+    return select(SLICES).where(SLICES.c.fails == P.id, SLICES.c.state == SliceState.HELD)
 
 
 def resume_route(queues: Queues, fanout_id: str | None, due: float) -> None:

@@ -25,11 +25,13 @@ from tokenbus.backends.ledger import (
     files,
     key_barriers,
     location,
+    logs,
     outbox,
     outbox_order,
     permits,
     publishing,
     refusals,
+    remains,
     replays,
     results,
     retention,
@@ -41,7 +43,9 @@ from tokenbus.backends.ledger import (
     workers,
 )
 from tokenbus.backends.ledger.connection import LedgerConnection
-from tokenbus.backends.ledger.queries import activity, jobs, roots, status, strips, waiting
+from tokenbus.backends.ledger.queries import activity, failures, jobs, roots, status, strips, waiting
+from tokenbus.backends.ledger.queries import logs as stored_logs
+from tokenbus.backends.ledger.queries import runs as run_reports
 from tokenbus.backends.ledger.transaction import Tx
 from tokenbus.backends.sql.database import Access
 from tokenbus.contracts.config import Config
@@ -164,6 +168,7 @@ class Ledger:
     is_root_open = _Operation(READ, roots.is_open)
     count_items = _Operation(SHARED, fanouts.count_items)
     results = _Operation(LOOKUP, results.page)
+    append_logs = _Operation(UNLOCKED, logs.append, lambda *_: logs.LOCK)
     note = _Operation(UNLOCKED, runs.note)
 
     # Workers.
@@ -173,6 +178,7 @@ class Ledger:
     other_workers = _Operation(READ, workers.others)
     any_worker_alive = _Operation(READ, workers.any_alive)
     workers_per_group = _Operation(READ, workers.per_group)
+    abandoned_groups = _Operation(READ, workers.abandoned_groups)
     runners_of = _Operation(LOOKUP, workers.runners_of)
     lapsed_runners = _Operation(READ, workers.lapsed_runners)
     due = _Operation(READ, waiting.due)
@@ -228,6 +234,7 @@ class Ledger:
     retry = _Operation(EXCLUSIVE, control.retry)
     skip = _Operation(EXCLUSIVE, control.skip)
     set_paused = _Operation(EXCLUSIVE, control.set_paused)
+    remains_of_run = _Operation(READ, remains.of_run)
     cancel_run = _Operation(EXCLUSIVE, cancelling.cancel_run)
     cancel_groups = _Operation(EXCLUSIVE, cancelling.cancel_groups)
     forget_groups = _Operation(EXCLUSIVE, cancelling.forget_groups)
@@ -259,8 +266,14 @@ class Ledger:
     adopt_location = _Operation(EXCLUSIVE, location.adopt)
 
     # Reports.
-    run_status = _Operation(READ, status.run_status)
-    recent_runs = _Operation(READ, status.recent_runs)
+    run_status = _Operation(READ, run_reports.status)
+    recent_runs = _Operation(READ, run_reports.recent)
+    list_runs = _Operation(READ, run_reports.page)
+    list_failures = _Operation(READ, failures.page)
+    failure_causes = _Operation(READ, failures.causes)
+    failure_extent = _Operation(READ, failures.extent)
+    list_logs = _Operation(READ, stored_logs.page)
+    newer_logs = _Operation(READ, stored_logs.newer)
     groups = _Operation(READ, status.groups)
     group_status = _Operation(READ, status.group_status)
     count_delayed = _Operation(LOOKUP, delayed.count)
@@ -269,7 +282,6 @@ class Ledger:
     refused_publications = _Operation(READ, jobs.refused_publications)
     attempts = _Operation(LOOKUP, jobs.attempts)
     job_variables = _Operation(READ, jobs.variables)
-    step_counts = _Operation(READ, activity.step_counts)
     backlog = _Operation(READ, activity.backlog)
     throughput = _Operation(READ, activity.throughput)
     done_in_a_day = _Operation(READ, activity.done_in_a_day)

@@ -153,6 +153,10 @@ def sends(
     return list(map(RefusedSend.of, tx.all(statement, run=run, owners=list(owners), key=key, id=id)))
 
 
+def refused_runs() -> Select[str]:
+    return _refused().with_only_columns(FANOUTS.c.run).order_by(None)
+
+
 def any_send(tx: Tx) -> bool:
     return bool(tx.value(lambda: select(OUTBOX.c.seq).where(outbox.is_refused()).limit(1)))
 
@@ -240,15 +244,14 @@ def refuse_read(tx: Tx, group: str, topic: str, error: str) -> None:
     )
 
 
-def reads(tx: Tx, groups: Collection[str]) -> list[RefusedRead]:
-    """List the subscriptions of these groups that the bus refused at the last try."""
-    rows = tx.over(
+def reads(tx: Tx, groups: Collection[str] | None) -> list[RefusedRead]:
+    """List the subscriptions, of these groups or of all, that the bus refused at the last try."""
+    rows = tx.all(
         lambda: select(*SUBSCRIPTIONS.c["group_name", "topic", "refused", "refusal"]).where(
-            among(SUBSCRIPTIONS.c.group_name, P.some), SUBSCRIPTIONS.c.refused.is_not(None)
-        ),
-        groups,
+            SUBSCRIPTIONS.c.refused.is_not(None)
+        )
     )
-    return sorted(RefusedRead(*row) for row in rows)
+    return sorted(RefusedRead(*row) for row in rows if groups is None or row.group_name in groups)
 
 
 def forget_reads(tx: Tx, groups: Collection[str], topic: str | None = None) -> None:

@@ -13,6 +13,7 @@ from tokenbus.backends.ledger.tables import (
     FAILURES,
     FANOUTS,
     LANES,
+    LOGS,
     NOTES,
     PENDING_SUBSCRIBERS,
     REPLAY_BARRIERS,
@@ -221,6 +222,11 @@ def _old_failures() -> ClauseElement:
     return _some_old(FAILURES, FAILURES.c.happened < P.before, is_forgotten, _none(SLICES, *stands))
 
 
+def _old_logs() -> ClauseElement:
+    is_forgotten = _none(FANOUTS, FANOUTS.c.run == LOGS.c.run), _none(SLICES, SLICES.c.job_run == LOGS.c.run)
+    return _some_old(LOGS, LOGS.c.started < P.before, *is_forgotten)
+
+
 def _old_notes() -> ClauseElement:
     return _some_old(NOTES, NOTES.c.written < P.before, _none(FANOUTS, FANOUTS.c.run == NOTES.c.run))
 
@@ -239,7 +245,7 @@ def _prune_results(tx: Tx) -> None:
 
 def prune(tx: Tx, before: float) -> None:
     """Forget what ended before this time, a step at a time."""
-    for statement in (_old_fanouts, _old_runs, _old_lanes, _old_failures, _old_notes):
+    for statement in (_old_fanouts, _old_runs, _old_lanes, _old_failures, _old_logs, _old_notes):
         while len(tx.all(statement, before=before)) >= _STEP:
             tx.next_step()
     _prune_results(tx)

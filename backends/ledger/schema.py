@@ -15,6 +15,7 @@ from tokenbus.backends.ledger.tables import (
     FILE_REFS,
     FILES,
     LANES,
+    LOGS,
     META,
     OUTBOX,
     PLACES,
@@ -79,6 +80,11 @@ _INDEXES = [
     _Index(SLICES, "fails", "fails", "fails IS NOT NULL"),
     _Index(FAILURES, "fanout", "fanout"),
     _Index(FAILURES, "happened", "happened"),
+    _Index(FAILURES, "run", "run"),
+    _Index(LOGS, "job", "job log position", is_unique=True),
+    _Index(LOGS, "run", "run seq"),
+    _Index(LOGS, "started", "started"),
+    _Index(LOGS, "batches", "group_name topic partition last_offset", "span > 1"),
 ]
 
 

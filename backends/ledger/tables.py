@@ -353,6 +353,38 @@ FAILURES = Table(
     _flag("is_skipped"),
     _required("error", Text),
     Column("traceback", Text),
+    Column("cause", Text),  # by which like failures are grouped
+    # Its message, which release 0.1.0 did not record.
+    Column("topic", Text),
+    Column("partition", BigInteger),
+    Column("first_offset", BigInteger),
+    Column("key", LargeBinary),
+    _count("span", 1),  # the size of its batch
+    Column("last_offset", BigInteger),  # of that batch, once it is skipped
+)
+LOGS = Table(  # each row is a part of what an attempt has printed; the first has position 0
+    "logs",
+    SCHEMA,
+    _serial("seq"),
+    _required("log", BigInteger),
+    _required("position", BigInteger),
+    _required("text", Text),
+    Column("outcome", Text),  # in its last part, with the next
+    Column("seconds", Double),
+    _required("started", Double),
+    _required("worker", Text),
+    # The rest is its `LogHeading`.
+    _required("run", Text),
+    _required("job", Text),
+    _required("attempt", BigInteger),
+    _required("group_name", Text),
+    _required("topic", Text),
+    _required("partition", BigInteger),
+    _required("first_offset", BigInteger),
+    _required("last_offset", BigInteger),
+    _required("span", BigInteger),
+    _required("counter", BigInteger),
+    Column("key", LargeBinary),
 )
 NOTES = Table(
     "notes",

@@ -16,7 +16,18 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from functools import cache
 from typing import Any, Protocol, Self, TypeVar
 
-from sqlalchemy import ClauseElement, ColumnElement, Connection, Table, insert, literal_column, update
+from sqlalchemy import (
+    ClauseElement,
+    ColumnElement,
+    Connection,
+    Table,
+    Text,
+    cast,
+    func,
+    insert,
+    literal_column,
+    update,
+)
 
 from tokenbus.backends.sql.database import Access, LedgerDatabase, in_parts
 
@@ -40,6 +51,12 @@ P = _Parameters()
 def among(column: ColumnElement[Any], values: ColumnElement[Any]) -> ColumnElement[bool]:
     """Test a column against a parameter that is a list."""
     return column.bool_op("IN")(values)
+
+
+def contains(column: ColumnElement[Any], text: ColumnElement[Any]) -> ColumnElement[bool]:
+    """Test whether a column has a parameter's text in it, in any case. Unlike LIKE, it knows no wildcards."""
+    lowered = func.lower(column)
+    return func.replace(lowered, func.lower(cast(text, Text)), "") != lowered
 
 
 class Pending(Protocol):

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, and_, delete, or_, select, update
+from sqlalchemy import ColumnElement, Select, and_, delete, or_, select, update
 
 from tokenbus.backends.ledger import outbox, permits, refusals, subscriptions
 from tokenbus.backends.ledger.tables import CLAIMS, SLICES, SUBSCRIPTIONS, WORKERS
@@ -136,3 +136,19 @@ def lapsed_runners(tx: Tx) -> dict[str, set[str]]:
         )
         found[runner].update(groups)
     return found
+
+
+def live_claims() -> Select[int]:
+    """Select the epochs of the claims whose workers are alive."""
+    return select(CLAIMS.c.epoch).join(WORKERS, WORKERS.c.id == CLAIMS.c.worker).where(is_alive())
+
+
+def abandoned_groups(tx: Tx) -> list[str]:
+    """List the groups with jobs that were in flight on a worker which has since died or fallen silent."""
+    return tx.column(
+        lambda: (
+            select(SLICES.c.group_name)
+            .where(SLICES.c.epoch.is_not(None), SLICES.c.epoch.not_in(live_claims()))
+            .distinct()
+        )
+    )

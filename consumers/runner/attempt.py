@@ -41,6 +41,8 @@ class Attempt:
     has_timed_out = False
     seconds: float | None = None
     """How long the handler took, if it returned."""
+    log: int = 0
+    """The id of its log, once it has one."""
     returned: Any = None
     misfit: Exception | None = None
     """The last error of `job.parse`, which rejects the job if the handler lets it pass."""

@@ -4,7 +4,7 @@ import asyncio
 import math
 import socket
 import traceback
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Protocol
 
@@ -17,6 +17,7 @@ from tokenbus.consumers.runner.execution import Execution, Services
 from tokenbus.consumers.runner.handlers import Handlers
 from tokenbus.consumers.runner.job_database import JobDatabase, session_of
 from tokenbus.consumers.runner.lifespans import Lifespans, outage_of
+from tokenbus.consumers.runner.output import CURRENT_ATTEMPT, SLOW_SECONDS, OutputCapture
 from tokenbus.consumers.runner.scheduler import HeldSlice
 from tokenbus.consumers.runner.shared_state import SharedState, place_count
 from tokenbus.consumers.runner.transaction import TransactionPool
@@ -24,6 +25,7 @@ from tokenbus.contracts.errors import OutageError
 from tokenbus.contracts.messages import Message
 from tokenbus.contracts.outcomes import Interrupted
 from tokenbus.contracts.profile import Step
+from tokenbus.contracts.protocol import Report
 
 if TYPE_CHECKING:
     from tokenbus.consumers.runner.runner import Assignment
@@ -52,6 +54,7 @@ class Launcher:
         shared: SharedState,
         channel: socket.socket,
         listener: Listener,
+        report: Callable[[Report], None],
     ) -> None:
         self.handlers = Handlers(stores.config)
         self.events = EventLoop(channel, listener.woken)
@@ -67,6 +70,9 @@ class Launcher:
         self._cache = ProcessCache(stores)
         self._databases: dict[str, JobDatabase] = {}
         self._pools: dict[str, TransactionPool] = {}
+        self._output = OutputCapture(assignment.name, self.in_flight, report)
+        if any(step.log_limit for step in assignment.steps):
+            self._output.start()
 
     def execution(self, held: HeldSlice) -> Execution:
         step = held.step
@@ -116,10 +122,12 @@ class Launcher:
             self._threads.submit(self._in_thread, execution, attempt)
 
     async def _as_task(self, execution: Execution, attempt: Attempt) -> None:
+        outside = CURRENT_ATTEMPT.set(attempt)
         try:
             await execution.perform(attempt)
         except Exception:  # a fault of Tokenbus's own: the runner ends when it finds no outcome
             traceback.print_exc()
+        CURRENT_ATTEMPT.reset(outside)  # or the attempt and its task would keep each other in memory
         self._end(attempt)
         self.events.notify()
 
@@ -129,15 +137,19 @@ class Launcher:
         self._end(attempt)
 
     def _in_thread(self, execution: Execution, attempt: Attempt) -> None:
+        outside = CURRENT_ATTEMPT.set(attempt)
         try:
             self._right_here(execution, attempt)
         except BaseException:  # as for a task
             traceback.print_exc()
             self._end(attempt)
         finally:
+            CURRENT_ATTEMPT.reset(outside)
             self.events.notify_from_thread()
 
     def _end(self, attempt: Attempt) -> None:
+        if attempt.log or attempt.seconds is None or attempt.seconds >= SLOW_SECONDS:
+            self._output.end(attempt)
         self._shared.end(attempt.place)
         self._listener.ended(attempt)
 
@@ -205,6 +217,7 @@ class Launcher:
         self._cache.clear()
 
     def close(self) -> None:
+        self._output.stop()
         self._lifespans.close()
         self.services.database_threads.shutdown()
         self.services.file_threads.shutdown()

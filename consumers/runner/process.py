@@ -115,8 +115,11 @@ def main(*modules: str) -> None:
     shared = SharedState(memory, size)
     threading.Thread(target=_guard, args=(shared.header, lifeline), daemon=True).start()
 
+    sending = threading.RLock()
+
     def report(message: Report) -> None:
-        channel.sendall(json.encode(message) + b"\n")
+        with sending:  # a job's thread reports what it prints
+            channel.sendall(json.encode(message) + b"\n")
 
     on_lapse = partial(_lapse, shared.header)
     runner = Runner(Stores(config), assignment, shared, channel, report, on_lapse, reloads=True)

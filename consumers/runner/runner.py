@@ -67,7 +67,7 @@ class Runner:
         self._limiter = Limiter(self._scheduler, self._ask_for_permit, self._close_slices)
         self._tally = Tally(report)
         self._ended: deque[Attempt] = deque()
-        self.launcher = Launcher(stores, assignment, shared, channel, self)
+        self.launcher = Launcher(stores, assignment, shared, channel, self, report)
         self._executions: dict[int, Execution] = {}
         self._widen_seconds = assignment.widen_seconds
         self._widen_at = clock() + assignment.widen_seconds

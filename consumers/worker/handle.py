@@ -23,7 +23,7 @@ from tokenbus.consumers.worker import launch
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import UsageError
 from tokenbus.contracts.profile import Step
-from tokenbus.contracts.protocol import Loaded, Report
+from tokenbus.contracts.protocol import Loaded, Report, RunnerEnded
 
 _WIDEN_SECONDS = 60
 _decode = json.Decoder(Report).decode
@@ -144,3 +144,4 @@ class RunnerHandle:
             asyncio.get_running_loop().remove_reader(self._channel.fileno())
             self._channel.close()
             os.close(self._lifeline)
+            self._listen(RunnerEnded(self.name))

@@ -19,12 +19,21 @@ from tokenbus.backends.stores import Stores
 from tokenbus.consumers.runner.tally import reports_of
 from tokenbus.consumers.worker import recovery, retention
 from tokenbus.consumers.worker.intake import Intake
+from tokenbus.consumers.worker.logs import LogWriter
 from tokenbus.consumers.worker.outages import Outages
 from tokenbus.consumers.worker.pool import Runners
 from tokenbus.consumers.worker.sources import Sources
 from tokenbus.contracts.errors import OutageError, UsageError
 from tokenbus.contracts.profile import Step
-from tokenbus.contracts.protocol import JobFailed, JobsEnded, OutageBegan, OutageEnded, OutboxFilled, Report
+from tokenbus.contracts.protocol import (
+    JobFailed,
+    JobsEnded,
+    LogReport,
+    OutageBegan,
+    OutageEnded,
+    OutboxFilled,
+    Report,
+)
 from tokenbus.producers.relay import Relay
 
 log = logging.getLogger("tokenbus")
@@ -71,6 +80,7 @@ class Worker:
         self.stores, self.steps, self.name = stores, steps, secrets.token_hex(8)
         self.outages = Outages(stores.config)
         self.observer = observer or Observer()
+        self._logs = LogWriter(stores, self.name)
         self._runners = runners(stores, steps, self.name, processes or host.cores(), self._hear)
         self._relay = Relay(stores, self.name)
         self._unseen = retention.UnseenRecords(stores)
@@ -107,6 +117,9 @@ class Worker:
         return self._stop.is_set()
 
     def _hear(self, report: Report) -> None:
+        if isinstance(report, LogReport):
+            self._logs.hear(report)
+            return
         match report:
             case JobsEnded(profile, done, failed, seconds):
                 self.observer.jobs(profile, done, failed, seconds)
@@ -177,6 +190,8 @@ class Worker:
             self._runners.close()
             if self._last_heartbeat:
                 with suppress(OutageError, TimeoutError):
+                    await asyncio.wait_for(self._logs.write(), 1 if self.outages.current else 10)
+                with suppress(OutageError, TimeoutError):
                     await asyncio.wait_for(self._leave(), 3)
         with suppress(OutageError):
             if not self.ended_in:
@@ -211,6 +226,7 @@ class Worker:
             tasks.create_task(self._every(self._lease / 10, lambda: self._heartbeat(tasks), witness=self))
             tasks.create_task(self._every(0, self._look))
             tasks.create_task(self._keep_sending())
+            tasks.create_task(self._logs.keep_writing(self.outages))
             tasks.create_task(self._every(1, self._end_pauses))
             tasks.create_task(self._every(2, lambda: recovery.clean_up(self.stores)))
             await asyncio.sleep(0.15)  # a short run pays neither for more processes nor for pruning

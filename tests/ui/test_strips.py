@@ -33,11 +33,11 @@ def strip_of(site, calls, bad, route="", profile=""):
     run = project.run("split", vars={"calls": calls, "bad": bad}, processes=1).id
     ledger = project.stores.ledger
     [strip], _ = ledger.run_strips(run)
-    assert ledger.step_counts(run)[1].counts == strip.counts
+    step = project.status(run).steps[1]
+    assert {state: getattr(step, state) for state in strip.counts} == strip.counts
+    assert sum(strip.counts.values()) == step.total
     assert sum(jobs for _, jobs in ledger.throughput(60)) == 1 + strip.counts["done"]
     assert ledger.done_in_a_day()[f"{site.prefix}load"] == strip.counts["done"]
-    first = min(project.status(run).failures, key=lambda failure: failure.counter)
-    assert ledger.job_variables(run, first.id)["MSG_CALL_parts"] == bad[0] - 1
     return strip
 
 

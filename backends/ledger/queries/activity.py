@@ -1,63 +1,17 @@
-"""What the web page and the metrics read beyond `status`: throughput, and jobs by their state."""
+"""What the web page and the metrics read beyond `status`: the backlog and the throughput."""
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from sqlalchemy import func, select
 
-from tokenbus.backends.ledger import control, sources
+from tokenbus.backends.ledger import sources
 from tokenbus.backends.ledger.queries import jobs, status
+from tokenbus.backends.ledger.selection import has_failed
 from tokenbus.backends.ledger.tables import SLICES, THROUGHPUT
 from tokenbus.backends.ledger.transaction import P, Tx, among
 from tokenbus.contracts.profile import Step
 from tokenbus.contracts.states import SliceState
-
-STATES = ("done", "skipped", "cancelled", "failed", "running", "waiting")
-SHOWN_AS = {SliceState.WAITING: "running", SliceState.HELD: "failed", SliceState.DEAD: "failed"}
-"""A job that waits for its synchronous route has begun, so it counts as running."""
-
-
-class StepCounts(NamedTuple):
-    """A run's calls to one profile, or its events to one topic."""
-
-    name: str
-    topic: str
-    group: str | None
-    called: bool
-    """It is a profile, and the run has sent it messages of its own, which a replay does not."""
-    counts: Counter[str]
-
-
-def step_counts(tx: Tx, run: str) -> list[StepCounts]:
-    active = Counter[tuple[str, str]]()
-    for group, state, count in tx.all(
-        lambda: (
-            select(SLICES.c.group_name, SLICES.c.state, func.sum(SLICES.c.span))
-            .where(SLICES.c.job_run == P.run)
-            .group_by(SLICES.c.group_name, SLICES.c.state)
-        ),
-        run=run,
-    ):
-        if state in SHOWN_AS:
-            active[group, SHOWN_AS[state]] += int(count)
-    for held, messages in jobs.in_flight(tx):
-        active[held.partition.group, "running"] += sum(
-            held.partition.run_id(each) == run for each in messages
-        )
-    found = []
-    for row in status.steps(tx, run):
-        total, skipped = int(row.total), int(row.skipped - row.skipped_by_cancel)
-        counts = Counter({"done": int(row.done), "skipped": skipped, "cancelled": int(row.cancelled)})
-        for state in ("failed", "running"):
-            counts[state] = min(active[row.group_name, state], total - counts.total())
-        counts["waiting"] = total - counts.total()
-        found.append(
-            StepCounts(
-                row.name, row.topic, row.group_name, bool(row.group_name and row.own_messages), +counts
-            )
-        )
-    return found
 
 
 def backlog(tx: Tx, served: Sequence[Step], bounds: status.TopicBounds) -> dict[str, Counter[str]]:
@@ -73,7 +27,7 @@ def backlog(tx: Tx, served: Sequence[Step], bounds: status.TopicBounds) -> dict[
     for group, state, count, span in tx.all(
         lambda: (
             select(SLICES.c.group_name, SLICES.c.state, func.count(), func.sum(SLICES.c.span))
-            .where(control.has_failed(), among(SLICES.c.group_name, P.groups))
+            .where(has_failed(), among(SLICES.c.group_name, P.groups))
             .group_by(SLICES.c.group_name, SLICES.c.state)
         ),
         groups=list(owners),

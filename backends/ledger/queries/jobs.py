@@ -5,19 +5,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import func, select
+from sqlalchemy import ColumnElement, Select, func, select
 
-from tokenbus.backends.ledger import claims, fanouts, queues, recording, refusals, settlements
+from tokenbus.backends.ledger import claims, fanouts, queues, recording, refusals, settlements, workers
 from tokenbus.backends.ledger.queries.waiting import SHOWN, Obstacle
 from tokenbus.backends.ledger.refusals import RefusedRead, RefusedSend
+from tokenbus.backends.ledger.selection import SHOWN_STATES, is_failing
 from tokenbus.backends.ledger.slices import Slice
 from tokenbus.backends.ledger.tables import FAILURES, FANOUTS, GROUPS, SLICES
 from tokenbus.backends.ledger.transaction import P, Row, Tx, among
+from tokenbus.contracts.causes import cause_of
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.fanout import LONE_RUN, derive_id
 from tokenbus.contracts.messages import Message
 from tokenbus.contracts.states import FanOutState, SliceState
-from tokenbus.contracts.status import Failure, JobStatus
+from tokenbus.contracts.status import Failure, JobStatus, time_of
 
 
 def profile_of(tx: Tx, config: Config, group: str) -> str:
@@ -37,8 +39,10 @@ def profile_of(tx: Tx, config: Config, group: str) -> str:
 
 
 def in_flight(tx: Tx, groups: Sequence[str] | None = None) -> list[tuple[Slice, list[Message]]]:
-    """List the jobs and batches that runners are at, of these groups or of all."""
-    rows = tx.all(lambda: select(SLICES).where(claims.is_running()))
+    """List the jobs and batches that the runners of live workers are at, of these groups or of all."""
+    rows = tx.all(
+        lambda: select(SLICES).where(claims.is_running(), SLICES.c.epoch.in_(workers.live_claims()))
+    )
     by_claim: dict[int, list[Slice]] = defaultdict(list)
     for each in queues.load(
         tx, sorted((r for r in rows if groups is None or r.group_name in groups), key=lambda r: r.id)
@@ -51,7 +55,7 @@ def in_flight(tx: Tx, groups: Sequence[str] | None = None) -> list[tuple[Slice, 
     ]
 
 
-def _key_text(key: bytes | None) -> str | None:
+def key_text(key: bytes | None) -> str | None:
     return None if key is None else key.decode(errors="backslashreplace")
 
 
@@ -71,7 +75,7 @@ def _facts(tx: Tx, profile: str, held: Slice, message: Message, total: int | Non
         "topic": partition.topic,
         "partition": partition.number,
         "offset": message.offset,
-        "key": _key_text(message.key),
+        "key": key_text(message.key),
         "counter": message.counter or None,
         "total": total,
         "token": message.token,
@@ -85,21 +89,28 @@ def running(tx: Tx, profile: str, group: str) -> list[JobStatus]:
     jobs = sorted(in_flight(tx, [group]), key=lambda job: job[0].since or 0)
     totals = _totals(tx, [first for _, (first, *_) in jobs])
     return [
-        JobStatus(**_facts(tx, profile, held, first, totals.get(first.fanout))) for held, (first, *_) in jobs
+        JobStatus(
+            **_facts(tx, profile, held, messages[0], totals.get(messages[0].fanout)), span=len(messages)
+        )
+        for held, messages in jobs
     ]
+
+
+def oldest_failing(condition: ColumnElement[bool]) -> Select[Any]:
+    return select(SLICES).where(is_failing(), condition).order_by(SLICES.c.id).limit(SHOWN)
 
 
 def failures(tx: Tx, config: Config, obstacles: Sequence[Obstacle]) -> list[Failure]:
     """Report on the first of these failed slices and refusals."""
-    found = []
-    for each in obstacles[:SHOWN]:
-        if isinstance(each, RefusedSend):
-            found.append(_refused_send(tx, config, each))
-        elif isinstance(each, RefusedRead):
-            found.append(_refused_read(tx, config, each))
-        else:
-            found.append(_failed_job(tx, config, each))
-    return found
+    return [failure(tx, config, each) for each in obstacles[:SHOWN]]
+
+
+def failure(tx: Tx, config: Config, obstacle: Obstacle) -> Failure:
+    if isinstance(obstacle, RefusedSend):
+        return _refused_send(tx, config, obstacle)
+    if isinstance(obstacle, RefusedRead):
+        return _refused_read(tx, config, obstacle)
+    return _failed_job(tx, config, obstacle)
 
 
 def _failed_job(tx: Tx, config: Config, row: Row) -> Failure:
@@ -124,17 +135,51 @@ def _failed_job(tx: Tx, config: Config, row: Row) -> Failure:
         which = ["--profile", job["profile"], *([f"--key={job['key']}"] if can_be_typed else [])]
     return Failure(
         **job,
-        state="held"
-        if failed.state == SliceState.HELD
-        else "dead"
-        if failed.state == SliceState.DEAD
-        else "retrying",
+        state=SHOWN_STATES[failed.state],
+        time=time_of(row.since),
+        cause=last.cause if last else "",
         error=last.error if last else "it failed in a batch, with a job that has been cancelled since",
         traceback=last and last.traceback,
         behind=max(0, int(queued) - row.span),
         command=shlex.join(["tokenbus", "retry", *which]),
         span=row.span,
     )
+
+
+def skipped_job(tx: Tx, config: Config, row: Row) -> Failure:
+    """Report on a job that was passed over, from its last failure."""
+    return Failure(
+        id=row.job,
+        profile=profile_of(tx, config, row.group_name),
+        run=row.run,
+        topic=row.topic or "",
+        partition=row.partition,
+        offset=row.first_offset,
+        key=key_text(row.key),
+        counter=row.counter or None,
+        total=tx.value(lambda: select(FANOUTS.c.total).where(FANOUTS.c.id == P.id), id=row.fanout),
+        attempt=row.attempt,
+        age=max(0.0, tx.now - row.happened),
+        span=row.span,
+        state="skipped",
+        time=time_of(row.happened),
+        error=row.error,
+        cause=row.cause,
+        traceback=row.traceback,
+        behind=0,
+        command="",
+    )
+
+
+def _refusal_facts(tx: Tx, refused: RefusedSend | RefusedRead) -> dict[str, Any]:
+    return {
+        "state": "held",
+        "age": max(0.0, tx.now - refused.happened),
+        "time": time_of(refused.happened),
+        "error": refused.error,
+        "cause": cause_of(refused.error),
+        "traceback": None,
+    }
 
 
 def _refused_send(tx: Tx, config: Config, refused: RefusedSend) -> Failure:
@@ -145,14 +190,11 @@ def _refused_send(tx: Tx, config: Config, refused: RefusedSend) -> Failure:
         topic=refused.topic,
         partition=None,
         offset=None,
-        key=_key_text(refused.key),
+        key=key_text(refused.key),
         counter=refused.counter or refused.sent + 1,
         total=refused.total,
         attempt=refused.attempt,
-        age=max(0.0, tx.now - refused.happened),
-        state="held",
-        error=refused.error,
-        traceback=None,
+        **_refusal_facts(tx, refused),
         behind=refused.unsent - 1 + refusals.records_behind(tx, refused),
         command=shlex.join(["tokenbus", "retry", refused.run]),
         refused="send",
@@ -173,10 +215,7 @@ def _refused_read(tx: Tx, config: Config, refused: RefusedRead) -> Failure:
         counter=None,
         total=None,
         attempt=1,
-        age=max(0.0, tx.now - refused.happened),
-        state="held",
-        error=refused.error,
-        traceback=None,
+        **_refusal_facts(tx, refused),
         behind=0,
         command=shlex.join(["tokenbus", "work", profile.partition(".")[0]]),
         refused="read",
@@ -198,12 +237,7 @@ def refused_publications(tx: Tx, config: Config) -> tuple[int, list[Failure]]:
 def attempts(tx: Tx, job: str) -> list[Row]:
     """List a job's latest failed attempts, newest first."""
     return tx.all(
-        lambda: (
-            select(*FAILURES.c["attempt", "happened", "error", "traceback"])
-            .where(FAILURES.c.job == P.job)
-            .order_by(FAILURES.c.attempt.desc())
-            .limit(10)
-        ),
+        lambda: select(FAILURES).where(FAILURES.c.job == P.job).order_by(FAILURES.c.attempt.desc()).limit(10),
         job=job,
     )
 

@@ -8,7 +8,6 @@ from sqlalchemy import ColumnElement, Select, and_, func, select
 
 from tokenbus.backends.ledger import fanouts, queues, recording, settlements
 from tokenbus.backends.ledger.queries import jobs
-from tokenbus.backends.ledger.queries.activity import SHOWN_AS
 from tokenbus.backends.ledger.tables import FAILURES, FANOUTS, LANES, SLICES
 from tokenbus.backends.ledger.transaction import P, Row, Tx
 from tokenbus.contracts.fanout import FanOut
@@ -19,6 +18,7 @@ _STRIPS = 12
 _QUEUED_SLICES, _QUEUED = 5000, 50_000
 """The most queued messages to look at. Beyond them, a strip goes by the fan-out's counts."""
 _OPEN = (FanOutState.UNSENT, FanOutState.SENT)
+_FAILED = {SliceState.HELD: "failed", SliceState.DEAD: "dead"}
 
 
 class Cell(NamedTuple):
@@ -80,7 +80,7 @@ class _Queued:
         recorded = {epoch: recording.read(tx, epoch) for epoch in {row.epoch for row in chosen if row.epoch}}
         for each in queues.load(tx, chosen):
             messages = settlements.unrecorded(each, recorded[each.epoch]) if each.epoch else each.messages
-            first_state = "dead" if each.state == SliceState.DEAD else SHOWN_AS.get(each.state)
+            first_state = _FAILED.get(each.state)
             for index, message in enumerate(messages):
                 state = first_state if first_state and index < each.first_job.span else "waiting"
                 self.states.setdefault(message.fanout, {})[message.counter] = state

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Select, and_, func, or_, select
+from sqlalchemy import CompoundSelect, Select, and_, or_, select, union, union_all
 
-from tokenbus.backends.ledger import claims, control, delayed, outbox, permits, refusals, runs, subscriptions
+from tokenbus.backends.ledger import claims, delayed, outbox, permits, refusals, runs, subscriptions
 from tokenbus.backends.ledger.barriers import PARKED
 from tokenbus.backends.ledger.refusals import RefusedRead, RefusedSend
+from tokenbus.backends.ledger.selection import has_failed
 from tokenbus.backends.ledger.tables import FANOUTS, GROUPS, OUTBOX, REPLAY_BARRIERS, SLICES
 from tokenbus.backends.ledger.transaction import P, Row, Tx, among
 from tokenbus.contracts.states import FanOutState, Halt, Sharing, SliceState
@@ -77,7 +78,7 @@ def obstacles(tx: Tx, run: str) -> list[Obstacle]:
 
 
 def _any_failure_or_pause() -> Select[bool]:
-    failed, paused = select(SLICES).where(control.has_failed()), select(GROUPS).where(GROUPS.c.is_paused)
+    failed, paused = select(SLICES).where(has_failed()), select(GROUPS).where(GROUPS.c.is_paused)
     return select(or_(failed.exists(), paused.exists()))
 
 
@@ -105,6 +106,8 @@ def _waiting_for(tx: Tx, run: str) -> tuple[list[Obstacle], set[str]] | None:
                 return None
             found += in_the_way
     for head in tx.over(_heads_of_queues, groups, run=run):
+        if head.group_name not in groups:  # a subscriber, for which no run waits
+            continue
         is_free = head.gate == head.allowed and head.due < PARKED and head.group_name not in paused
         if head.state == SliceState.RUNNING or (head.state == SliceState.READY and is_free):
             return None
@@ -138,16 +141,30 @@ def _open_calls() -> Select[Any, bool, bool]:
     return select(*columns).where(runs.is_awaited(), is_open).distinct()
 
 
-def _heads_of_queues() -> Select[Any]:
-    """Select the run's dead letters, and the first slice of each queue that may hold a message of it."""
+def _heads_of_queues() -> CompoundSelect[Any]:
+    """Select the run's dead letters, and the first slice of each queue that may hold a call of it."""
     other = SLICES.alias("other")
-    in_queue = select(other).where(other.c.group_name == SLICES.c.group_name, other.c.queue == SLICES.c.queue)
-    may_hold = in_queue.where(func.coalesce(other.c.run, P.run) == P.run).exists()
-    allowed = select(GROUPS.c.replay).where(GROUPS.c.name == SLICES.c.group_name).scalar_subquery()
-    return select(SLICES, allowed.label("allowed")).where(
-        among(SLICES.c.group_name, P.some),
+    queues = select(other.c.group_name, other.c.queue).where(other.c.state != SliceState.DEAD)
+    holding = union(
+        queues.where(other.c.run == P.run),
+        queues.where(
+            other.c.run.is_(None),
+            other.c.replay == "",
+            among(other.c.group_name, P.some),
+            other.c.topic == other.c.group_name,
+        ),
+    ).subquery()
+    is_head = and_(
+        SLICES.c.queue == holding.c.queue,
+        SLICES.c.group_name == holding.c.group_name,
         SLICES.c.state != SliceState.BEHIND,
-        or_(SLICES.c.job_run == P.run, and_(SLICES.c.state != SliceState.DEAD, may_hold)),
+        SLICES.c.state != SliceState.DEAD,
+    )
+    allowed = select(GROUPS.c.replay).where(GROUPS.c.name == SLICES.c.group_name).scalar_subquery()
+    slices = select(SLICES, allowed.label("allowed"))
+    return union_all(
+        slices.join_from(holding, SLICES, is_head),
+        slices.where(SLICES.c.job_run == P.run, SLICES.c.state == SliceState.DEAD),
     )
 
 
@@ -157,7 +174,7 @@ def _keeps_from_reading(tx: Tx, group: str) -> list[Obstacle]:
         return [*unreadable]
     held = tx.all(
         lambda: select(SLICES).where(
-            control.has_failed(), SLICES.c.group_name == P.group, SLICES.c.sharing != Sharing.ONE_KEY
+            has_failed(), SLICES.c.group_name == P.group, SLICES.c.sharing != Sharing.ONE_KEY
         ),
         group=group,
     )

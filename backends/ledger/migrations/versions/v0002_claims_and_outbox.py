@@ -13,6 +13,7 @@ from sqlalchemy import Connection, Row, text
 from tokenbus.backends.ledger import schema, tables
 from tokenbus.backends.packing import pack, unpack
 from tokenbus.backends.processes import Identity
+from tokenbus.contracts.causes import cause_of
 from tokenbus.contracts.errors import TokenbusError
 from tokenbus.contracts.fanout import Plan
 from tokenbus.contracts.import_summaries import add_summary
@@ -109,10 +110,18 @@ def upgrade() -> None:
         connection.execute(tables.SLICES.insert(), [_slice(connection, row) for row in rows])
         last = rows[-1].id
     connection.execute(text(_PROMOTE))
+    _name_causes(connection)
     if connection.dialect.name == "postgresql":
         connection.execute(text(f"SELECT setval('slices_id_seq', {last + 1})"))
     for name in _REPLACED:
         connection.execute(text(f"DROP TABLE old_{name}"))
+
+
+def _name_causes(connection: Connection) -> None:
+    rows = connection.execute(text("SELECT job, attempt, error FROM failures")).all()
+    if causes := [{"job": job, "attempt": attempt, "cause": cause_of(error)} for job, attempt, error in rows]:
+        statement = "UPDATE failures SET cause = :cause WHERE job = :job AND attempt = :attempt"
+        connection.execute(text(statement), causes)
 
 
 def _refuse_beside_a_live_worker(connection: Connection, now: float) -> None:

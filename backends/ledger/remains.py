@@ -1,0 +1,88 @@
+"""What a run has left to do, which is what `cancel` drops."""
+
+from typing import NamedTuple
+
+from sqlalchemy import func, or_, select
+
+from tokenbus.backends.ledger import fanouts, queues, refusals, runs
+from tokenbus.backends.ledger.tables import DELAYED, FAILURES, FANOUTS, LOGS, SLICES
+from tokenbus.backends.ledger.transaction import P, Row, Tx, among
+from tokenbus.contracts.states import FanOutState, SliceState
+
+_MIXED_SLICES = 200
+"""The most slices with several runs' messages to look into."""
+
+
+class Remains(NamedTuple):
+    jobs: int
+    """Its unfinished calls, its delayed and refused events, and its subscribers' queued jobs."""
+    is_unfinished: bool
+    topics: list[str]
+    """Those to which it has sent events."""
+    lone_event: tuple[str, int, int] | None
+    """If it is one event of which a job has left a trace: the topic, the partition and the offset."""
+    may_have_events: bool
+
+
+def of_run(tx: Tx, run: str) -> Remains:
+    rows = tx.all(
+        lambda: (
+            select(FANOUTS.c.topic, FANOUTS.c.group_name, FANOUTS.c.state)
+            .add_columns(func.sum(FANOUTS.c.total - FANOUTS.c.done - FANOUTS.c.skipped).label("left"))
+            .where(FANOUTS.c.run == P.run, fanouts.is_not_cancelled(), FANOUTS.c.role != "closing")
+            .group_by(FANOUTS.c.topic, FANOUTS.c.group_name, FANOUTS.c.state)
+        ),
+        run=run,
+    )
+    is_open = (FanOutState.UNSENT, FanOutState.SENT)
+    jobs = sum(int(row.left) for row in rows if row.group_name and row.state in is_open)
+    jobs += int(tx.value(lambda: select(func.count()).where(DELAYED.c.run == P.run), run=run))
+    jobs += sum(each.unsent for each in refusals.sends(tx, run=run) if not each.is_calls)
+    has_fanouts = bool(
+        tx.value(lambda: select(FANOUTS.c.seq).where(FANOUTS.c.run == P.run).limit(1), run=run)
+    )
+    topics = sorted({row.topic for row in rows if not row.group_name})
+    if not runs.cancelled(tx, [run]):
+        jobs += _subscribed_jobs(tx, run, topics if has_fanouts else None, {row.group_name for row in rows})
+    is_unfinished = any(row.state != FanOutState.DONE for row in rows)
+    lone_event = None if has_fanouts else _trace(tx, run)
+    return Remains(jobs, is_unfinished, topics, lone_event, may_have_events=bool(topics) or not has_fanouts)
+
+
+def _subscribed_jobs(tx: Tx, run: str, topics: list[str] | None, called: set[str | None]) -> int:
+    """Count the run's queued jobs that no fan-out counts. `topics` has its events, if that is known."""
+
+    def is_subscribed(row: Row) -> bool:
+        return not row.replay and (row.topic != row.group_name or row.group_name not in called)
+
+    own = tx.all(
+        lambda: select(*SLICES.c["group_name", "topic", "replay", "size"]).where(SLICES.c.run == P.run),
+        run=run,
+    )
+    mixed = tx.all(lambda: select(SLICES).where(SLICES.c.job_run == P.run, SLICES.c.run.is_(None)), run=run)
+    if topics != []:
+        others = select(SLICES).where(SLICES.c.run.is_(None), SLICES.c.state != SliceState.DEAD)
+        others = others.where(
+            or_(SLICES.c.job_run.is_(None), (SLICES.c.job_run != P.run) & (SLICES.c.size > 1))
+        )
+        if topics:
+            others = others.where(among(SLICES.c.topic, P.topics))
+        mixed += tx.all(others.limit(_MIXED_SLICES), run=run, topics=topics)
+    return sum(row.size for row in own if is_subscribed(row)) + sum(
+        each.partition.run_id(message) == run
+        for each in queues.load(tx, list(filter(is_subscribed, mixed)))
+        for message in each.messages
+    )
+
+
+def _trace(tx: Tx, run: str) -> tuple[str, int, int] | None:
+    row = tx.one(
+        lambda: (
+            select(*FAILURES.c["topic", "partition", "first_offset"])
+            .where(FAILURES.c.run == P.run, FAILURES.c.topic.is_not(None))
+            .union_all(select(*LOGS.c["topic", "partition", "first_offset"]).where(LOGS.c.run == P.run))
+            .limit(1)
+        ),
+        run=run,
+    )
+    return (row.topic, row.partition, row.first_offset) if row else None
