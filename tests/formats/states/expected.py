@@ -18,27 +18,18 @@ RUNS_AS_STORED = {
     ],
 }
 
-# Each profile's lag, and its running and failed jobs by run and attempt.
+# Each profile's lag, and its failed jobs by run and attempt. With no worker alive, none is running.
 GROUPS_AS_STORED = {
     "after": (4, []),
     "audit": (4, ["dead dead-letter 1", "dead event 1"]),
     "batch": (4, ["held held-batch 1"]),
-    "book": (1, ["running receipt-plan 1"]),
+    "book": (1, []),
     "callee": (8, ["held call-failed 1", "held failure-untold 1"]),
     "caller": (4, ["held call-failed 1", "held route-error 1"]),
-    "crash": (4, ["running killed 1"]),
+    "crash": (4, []),
     "index": (4, ["held replay 1"]),
     "later": (2, ["retrying retry-later 1"]),
-    "load": (
-        36,
-        [
-            "held chunks 1",
-            "held held 1",
-            "held lanes-held 1",
-            "running cancelled-running 1",
-            "running receipt 1",
-        ],
-    ),
+    "load": (36, ["held chunks 1", "held held 1", "held lanes-held 1"]),
     "meter": (2, ["held event 1"]),
     "notify": (8, []),
     "overdue": (2, ["retrying retry-overdue 1"]),

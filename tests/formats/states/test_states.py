@@ -71,10 +71,12 @@ def lasting_facts(groups, runs):
 
     facts = {run["id"]: pick(run, "state", "started", "ended") for run in runs}
     for run in runs:  # 0.1.0 showed a cancelled lone event with a step that stood for nothing
-        facts[run["id"]]["steps"] = [step for step in run["steps"] if step["name"] != "-"]
+        counts = ("total", "done") if run["state"] == "cancelled" else ("total", "done", "skipped")
+        facts[run["id"]]["steps"] = [
+            pick(step, "name", *counts) for step in run["steps"] if step["name"] != "-"
+        ]
     for group in groups:
         facts[group["name"]] = pick(group, "topics", "lag", "failed", "replaying")
-        facts |= {job["id"]: pick(job, *JOB_FIELDS) for job in group["running"]}
         facts |= {
             job["id"]: pick(job, *JOB_FIELDS, "state", "error", "traceback") for job in group["failures"]
         }
