@@ -1,5 +1,6 @@
 """`status`, `retry`, `skip` and `cancel`: from what a user names to the ledger and the bus."""
 
+from collections import Counter
 from collections.abc import Collection
 
 from tokenbus.backends.bus import Bounds
@@ -7,6 +8,7 @@ from tokenbus.backends.ledger import Ledger, Selection
 from tokenbus.backends.stores import Stores
 from tokenbus.choices import Choice
 from tokenbus.consumers.worker import recovery
+from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import OutageError, UsageError
 from tokenbus.contracts.status import GroupStatus, RunStatus, Status
 
@@ -34,8 +36,7 @@ async def status(stores: Stores, only: Collection[str] | None = None) -> Status:
         found = [ledger.group_status(config, group, each, bounds) for group, each in groups.items()]
         found = [group for group in found if group.in_project or group.lag or group.failed or group.workers]
         warnings = [_stranded(group) for group in found if not group.in_project and not group.workers]
-        abandoned = ledger.abandoned_groups()
-        warnings += [_abandoned(group) for group in found if group.name in abandoned]
+        warnings += abandoned_jobs(ledger, config)
         warnings += [
             f'the profile "{step.name}" no longer subscribes to "{topic}", but keeps its place there; '
             f"let it go with: tokenbus cancel --profile {step.name} --topic {topic}"
@@ -64,9 +65,15 @@ def _stranded(group: GroupStatus) -> str:
     )
 
 
-def _abandoned(group: GroupStatus) -> str:
-    way_on = "another one takes them over" if group.workers else "they run again with: tokenbus work"
-    return f'a worker has died or fallen silent with jobs of "{group.profile}" in flight; {way_on}'
+def abandoned_jobs(ledger: Ledger, config: Config) -> list[str]:
+    """Warn of each profile whose jobs were in flight on a worker that is gone."""
+    groups = ledger.abandoned_groups()
+    workers = ledger.workers_per_group() if groups else Counter()
+    return [
+        f'a worker has died or fallen silent with jobs of "{ledger.profile_of(config, group)}" in flight; '
+        + ("another one takes them over" if workers[group] else "they run again with: tokenbus work")
+        for group in sorted(groups)
+    ]
 
 
 async def _select(stores: Stores, choice: Choice) -> Selection:

@@ -43,10 +43,14 @@ T = TypeVar("T")
 Source = str | os.PathLike[str] | Config
 
 
+def _file_of(source: str | os.PathLike[str]) -> Path:
+    return Path(source) / "tokenbus.toml" if Path(source).is_dir() else Path(source)
+
+
 def load(source: Source) -> Config:
     if isinstance(source, Config):
         return source
-    path = Path(source) / "tokenbus.toml" if Path(source).is_dir() else Path(source)
+    path = _file_of(source)
     try:
         with path.open("rb") as file:
             data = file.read(limits.PROJECT_FILE_BYTES + 1)
@@ -89,6 +93,7 @@ class Project:
 
     def __init__(self, source: Source = "tokenbus.toml") -> None:
         self.config = load(source)
+        self._file = None if isinstance(source, Config) else _file_of(source).absolute()
         self._sessions: dict[int, _Session] = {}
         """By process. A parent's stays, since closing it would end its connections."""
         self._opening = threading.Lock()
@@ -366,7 +371,11 @@ class Project:
         """Queue stored messages again, as a new run of one profile."""
         span = Span.of(self.config, topic, start, end, run, key)
         step = self.config.step(profile)
-        return await replay.replay(self.stores, span, step, routes=routes, dry_run=dry_run)
+        if dry_run:
+            return Replay(
+                run=None, messages=(await replay.count(self.stores, span, step, routes=routes)).count
+            )
+        return await replay.replay(self.stores, span, step, routes=routes)
 
     @Command
     async def tail(
@@ -392,7 +401,7 @@ class Project:
         """Print the web page's link, and serve it until Ctrl-C."""
         from tokenbus import ui
 
-        ui.serve(self, host, port)
+        ui.serve(self, self._file, host, port)
 
     def asyncapi(self) -> dict[str, Any]:
         """The project as an AsyncAPI 3 document."""

@@ -74,6 +74,8 @@ class Cause(Report):
     profile: str
     cause: str
     jobs: int
+    retrying: int
+    """Those of them that will run again by themselves, which `status` does not count as failed."""
     newest: datetime | None
 
 
@@ -84,6 +86,10 @@ class AttemptLog(Report):
     job: str
     profile: str
     attempt: int
+    topic: str | None
+    partition: int | None
+    offset: int | None
+    """These three are None for a failure that release 0.1.0 has recorded."""
     counter: int | None
     key: str | None
     span: int

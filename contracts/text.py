@@ -24,3 +24,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
     return f'; did you mean "{nearest[0]}"?' if nearest else ""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -3,6 +3,9 @@
 import asyncio
 import re
 import time
+from array import array
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass
@@ -15,7 +18,7 @@ from tokenbus.contracts import messages
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import OutageError, TokenbusError, UsageError
 from tokenbus.contracts.fanout import FanOut, Target, derive_id
-from tokenbus.contracts.messages import Message
+from tokenbus.contracts.messages import Message, Record
 from tokenbus.contracts.profile import TOPIC, Step
 from tokenbus.contracts.status import Replay
 from tokenbus.producers.publish import new_run_id
@@ -35,7 +38,7 @@ def _parse(point: str | datetime) -> tuple[int, int] | int:
             raise UsageError(
                 f'"{point}" is neither PARTITION:OFFSET nor a time such as 2027-01-31T09:00'
             ) from None
-    return int((point if point.tzinfo else point.replace(tzinfo=UTC)).timestamp() * 1000)
+    return round((point if point.tzinfo else point.replace(tzinfo=UTC)).timestamp() * 1e6) // 1000
 
 
 @dataclass
@@ -47,6 +50,8 @@ class Span:
     end: Point = None
     run: str | None = None
     key: bytes | None = None
+    text: bytes = b""
+    """What their value or key contains, whatever the case of its ASCII letters."""
 
     @classmethod
     def of(
@@ -101,12 +106,24 @@ class Span:
         """The selected messages, without the repeats of resumed fan-outs."""
         with closing(Repeats()) as repeats:
             async with aclosing(stores.bus.scan(self.topic, ranges)) as scan:
-                async for part, records in scan:
+                async for part, fetched in scan:
+                    records = self._worth_decoding(fetched)
                     found = messages.decode(records)
                     for message, record in zip(found, records, strict=True) if envelopes else ():
                         message.headers = record.headers
                     found = [each.as_foreign() if each.has_moved(part) else each for each in found]
                     yield part, repeats.drop([each for each in found if self._selects(each, part)])
+
+    def _worth_decoding(self, records: list[Record]) -> list[Record]:
+        if self.key is not None:
+            records = [each for each in records if each.key == self.key]
+        if text := self.text.lower():
+            records = [
+                each
+                for each in records
+                if text in (each.value or b"").lower() or text in (each.key or b"").lower()
+            ]
+        return records
 
     def _selects(self, message: Message, part: int) -> bool:
         return self.key in (None, message.key) and (
@@ -114,21 +131,64 @@ class Span:
         )
 
 
-async def replay(stores: Stores, span: Span, step: Step, *, routes: bool, dry_run: bool) -> Replay:
+class Counted:
+    """The very messages that a dry run has counted."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[int, array[int]] = defaultdict(lambda: array("q"))
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self._offsets.values()))
+
+    def add(self, partition: int, offsets: list[int]) -> None:
+        """Add offsets that follow a partition's earlier ones."""
+        self._offsets[partition].extend(offsets)
+
+    def among(self, partition: int, found: list[Message]) -> list[Message]:
+        offsets = self._offsets[partition]
+        return [
+            each
+            for each in found
+            if (index := bisect_left(offsets, each.offset)) < len(offsets) and offsets[index] == each.offset
+        ]
+
+
+async def _refuse_if_impossible(stores: Stores, span: Span, step: Step, *, routes: bool) -> None:
     for name in sorted(stores.config.reach([step.name])) if routes else [step.name]:
         if refusal := stores.config.step(name).replay_refusal:
             way_out = "" if step.is_built_in else ", or replay with --no-routes"
             if name == step.name or not stores.config.step(name).is_internal:
                 raise UsageError(f"{refusal}; run it again instead{way_out}")
     await stores.connect()
+    await span.ranges(stores, whole=True)
+
+
+async def count(stores: Stores, span: Span, step: Step, *, routes: bool) -> Counted:
+    """Find the messages that a replay would run now."""
+    await _refuse_if_impossible(stores, span, step, routes=routes)
+    counted = Counted()
+    async with aclosing(_read_for(stores, span, step)) as reading:
+        async for partition, found in reading:
+            offsets = await stores.ledger.count_replay.aio(
+                partition, found, up_to_position=_is_up_to_position(span, step)
+            )
+            counted.add(partition.number, offsets)
+    return counted
+
+
+async def replay(
+    stores: Stores, span: Span, step: Step, *, routes: bool, only: Counted | None = None
+) -> Replay:
+    """Queue a span's messages again; with `only`, none that came after they were counted."""
+    await _refuse_if_impossible(
+        stores, span, step, routes=routes
+    )  # a wrong call must not even pause the group
     ledger, run = stores.ledger, new_run_id()
     fanout = FanOut(
         id=derive_id(ledger.id, run), run=run, target=Target.of(step), role="replay", total=0, routes=routes
     )
     fanout.key = span.key
-    await span.ranges(stores, whole=True)  # a wrong call must not even pause the group
-    if dry_run:
-        return Replay(run=None, messages=await _queue(stores, span, step, None))
     await ledger.begin_replay.aio(fanout, step, span.topic)
     try:
         # Let quick jobs come to a halt, so that it is clear which have run. Among slow ones that run side
@@ -136,7 +196,13 @@ async def replay(stores: Stores, span: Span, step: Step, *, routes: bool, dry_ru
         deadline = time.monotonic() + (1 if step.concurrency == 1 else 5)
         while time.monotonic() < deadline and await ledger.holds_key.aio(step.topic, span.topic, span.key):
             await asyncio.sleep(0.02)
-        total = await _queue(stores, span, step, fanout)
+        total = 0
+        async with aclosing(_read_for(stores, span, step)) as reading:
+            async for partition, found in reading:
+                chosen = only.among(partition.number, found) if only else found
+                total += await ledger.stage_replay.aio(
+                    fanout, step, partition, chosen, up_to_position=_is_up_to_position(span, step)
+                )
         await ledger.activate_replay.aio(fanout, total)
     except BaseException:
         with suppress(OutageError):  # then a worker undoes it, when its lease has run out
@@ -145,25 +211,27 @@ async def replay(stores: Stores, span: Span, step: Step, *, routes: bool, dry_ru
     return Replay(run=run, messages=total)
 
 
-async def _queue(stores: Stores, span: Span, step: Step, fanout: FanOut | None) -> int:
+def _is_up_to_position(span: Span, step: Step) -> bool:
+    """Tell whether a replay leaves out what the group has yet to run by itself."""
+    return span.end is None and span.topic in step.topics
+
+
+async def _read_for(
+    stores: Stores, span: Span, step: Step
+) -> AsyncGenerator[tuple[Partition, list[Message]], None]:
+    """Read the messages to replay. It raises at its end if those of a run are not all there."""
     ledger = stores.ledger
     ranges = await span.ranges(stores, whole=True)
-    up_to_position = span.end is None and span.topic in step.topics
+    up_to_position = _is_up_to_position(span, step)
     if up_to_position:
         read = await ledger.positions.aio(step.topic, span.topic)
         ranges = {part: Bounds(start, min(end, read.get(part, 0))) for part, (start, end) in ranges.items()}
 
-    async def take(partition: Partition, found: list[Message]) -> int:
-        found = [message for message in found if message.is_for(step.types)]
-        if not fanout:
-            return await ledger.count_replay.aio(partition, found, up_to_position=up_to_position)
-        return await ledger.stage_replay.aio(fanout, step, partition, found, up_to_position=up_to_position)
-
-    total = seen = 0
+    seen = 0
     async with aclosing(span.read(stores, ranges)) as reading:
         async for part, found in reading:
             seen += len(found)
-            total += await take(Partition(step.topic, span.topic, part), found)
+            yield Partition(step.topic, span.topic, part), [each for each in found if each.is_for(step.types)]
     if span.run and (span.start, span.end, span.key) == (None, None, None):
         expected = await ledger.messages_of.aio(span.run, span.topic, step.topic if up_to_position else None)
         if seen < expected:
@@ -172,4 +240,3 @@ async def _queue(stores: Stores, span: Span, step: Step, fanout: FanOut | None) 
             )
         if not seen:
             raise TokenbusError(f'"{span.topic}" holds no message of run {span.run} that the group has read')
-    return total

@@ -23,10 +23,10 @@ async def tail(
         raise UsageError("following a topic has no end; leave out one of them")
     ranges = await span.ranges(stores, whole=False)
     found = await (_last if span.start is None else _first)(stores, span, ranges, limit)
-    shown = [_shown(span, *each) for each in found]
+    stored = [shown(span, *each) for each in found]
     if not follow:
-        return shown
-    for message in shown if span.start is None else ():
+        return stored
+    for message in stored if span.start is None else ():
         follow(message)
     read = {part: bounds.end if span.start is None else bounds.start for part, bounds in ranges.items()}
     while True:
@@ -34,7 +34,7 @@ async def tail(
         new = {part: Bounds(max(read[part], low), high) for part, (low, high) in now.items() if part in read}
         async for part, messages in span.read(stores, new, envelopes=True):
             for each in messages:
-                follow(_shown(span, part, each))
+                follow(shown(span, part, each))
         read |= {part: bounds.end for part, bounds in new.items()}
         await asyncio.sleep(0.2)
 
@@ -74,7 +74,7 @@ async def _last(stores: Stores, span: Span, ranges: Mapping[int, Bounds], limit:
     return found
 
 
-def _shown(span: Span, partition: int, message: Message) -> StoredMessage:
+def shown(span: Span, partition: int, message: Message) -> StoredMessage:
     return StoredMessage(
         partition=partition,
         offset=message.offset,

@@ -19,8 +19,8 @@ from tokenbus.cli.options import (
     given,
     open_project,
 )
-from tokenbus.cli.report import counted
 from tokenbus.contracts.errors import TokenbusError
+from tokenbus.contracts.text import counted
 
 if TYPE_CHECKING:
     from tokenbus.project import Project

@@ -19,8 +19,8 @@ from tokenbus.cli.options import (
     Run,
     open_project,
 )
-from tokenbus.cli.report import counted, one_line, timestamp
-from tokenbus.contracts.text import shorten
+from tokenbus.cli.report import one_line, timestamp
+from tokenbus.contracts.text import counted, shorten
 
 if TYPE_CHECKING:
     from tokenbus.contracts.status import AttemptLog, Failure, Page, RunSummary

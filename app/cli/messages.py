@@ -8,8 +8,9 @@ import typer
 
 from tokenbus.cli import control, output
 from tokenbus.cli.options import File, Json, Vars, open_project, pairs, source
-from tokenbus.cli.report import counted, one_line
+from tokenbus.cli.report import one_line
 from tokenbus.contracts.errors import UsageError
+from tokenbus.contracts.text import counted
 
 if TYPE_CHECKING:
     from tokenbus.contracts.status import StoredMessage

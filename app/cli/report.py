@@ -7,7 +7,7 @@ from textwrap import indent
 from typing import TYPE_CHECKING
 
 from tokenbus.cli.options import given
-from tokenbus.contracts.text import printable, shorten
+from tokenbus.contracts.text import counted, printable, shorten
 
 if TYPE_CHECKING:
     from datetime import datetime
@@ -20,10 +20,6 @@ _FATES = {
     "retrying": "will be retried",
     "skipped": "was skipped",
 }
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def one_line(text: str) -> str:

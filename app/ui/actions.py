@@ -1,49 +1,61 @@
-"""What the page's buttons do. Each is a method of Project, as on the command line."""
+"""What the page's buttons do. One that asks first then does what its question has named, once."""
 
-from typing import Annotated, Literal
+import secrets
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, StringConstraints
+from pydantic import BaseModel, ConfigDict
 
+from tokenbus import operations
+from tokenbus.backends.ledger import Extent
+from tokenbus.choices import Choice
 from tokenbus.contracts.errors import UsageError
+from tokenbus.contracts.status import time_of
+from tokenbus.contracts.text import counted
+from tokenbus.producers import replay
 from tokenbus.project import Project
+from tokenbus.ui.filters import Filters, Text
 
-Name = Annotated[str, StringConstraints(min_length=1, max_length=300, pattern=r"^[^\x00]*$")]
+_OPEN_QUESTIONS = 20
+_NOT_FAILED = "nothing was changed: that has been retried, skipped or cancelled meanwhile."
+
+Deed = Callable[[Project], Awaitable[str]]
+"""It gives the sentence that reports what it has done."""
 
 
 class Action(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    verb: Literal["retry", "skip", "cancel", "replay"]
-    run: Name | None = None
-    job: Name | None = None
-    topic: Name | None = None
-    profile: Name | None = None
-    start: Name | None = None
-    dry_run: bool = False
+    verb: Literal["retry", "skip", "cancel", "replay", "pause", "resume", "confirm"]
+    filters: Filters = Filters()
+    routes: bool = True
+    """False for a replay that runs the handler alone."""
+    ticket: Text | None = None
+    """For `confirm`: what came with the question."""
 
 
-def _some(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+class Question(NamedTuple):
+    text: str
+    deed: Deed
 
 
-async def perform(project: Project, action: Action) -> dict[str, str]:
-    """Gives the sentence to show."""
-    if action.verb == "replay":
-        return {"message": await _replay(project, action)}
-    if action.dry_run:
-        raise UsageError("only a replay has a dry run")
-    if action.verb == "cancel":
-        if not action.run:
-            raise UsageError("cancel needs a run")
-        return {"message": f"cancelled {_some(await project.cancel.aio(action.run), 'job')}."}
-    if not (action.run or action.job):
-        raise UsageError(f"{action.verb} needs a run or a job")
-    method = project.retry if action.verb == "retry" else project.skip
-    if not (count := await method.aio(action.run, job=action.job)):
-        return {"message": "nothing was changed: that is no longer failed."}
-    jobs = _some(count, "job")
-    done = f"{jobs} will run again." if action.verb == "retry" else f"skipped {jobs}."
-    return {"message": done + await _who_works(project)}
+class Actions:
+    def __init__(self) -> None:
+        self._asked: dict[str, Deed] = {}
+
+    async def perform(self, project: Project, action: Action) -> dict[str, str]:
+        """Give the `message` of what was done, or else a `question` with its `ticket`."""
+        if action.verb == "confirm":
+            if not (deed := self._asked.pop(action.ticket or "", None)):
+                raise UsageError("that question has been answered already, or is too old; ask again")
+            return {"message": await deed(project)}
+        answer = await _VERBS[action.verb](project, action)
+        if isinstance(answer, str):
+            return {"message": answer}
+        ticket = secrets.token_hex(8)
+        self._asked = dict(list(self._asked.items())[1 - _OPEN_QUESTIONS :]) | {ticket: answer.deed}
+        return {"question": answer.text, "ticket": ticket}
 
 
 async def _who_works(project: Project) -> str:
@@ -52,19 +64,123 @@ async def _who_works(project: Project) -> str:
     return "" if alive else " No worker is running: start one with tokenbus work."
 
 
-async def _replay(project: Project, action: Action) -> str:
-    if not (action.topic and action.profile):
+def _joined(*parts: str) -> str:
+    return " and ".join(filter(None, parts))
+
+
+def _jobs(extent: Extent) -> str:
+    batches = ""
+    if extent.batches:
+        batches = " (a failed batch counts with all its jobs)"
+    return counted(extent.jobs, "job") + batches if extent.jobs else ""
+
+
+def _to_skip(extent: Extent) -> str:
+    calls = f"{counted(extent.calls, 'unfinished call')} of {'its' if extent.jobs == 1 else 'their'} routes"
+    records = f"{counted(extent.records, 'record')} that the bus has refused"
+    return _joined(_jobs(extent), calls * bool(extent.calls), records * bool(extent.records))
+
+
+def _to_retry(extent: Extent) -> str:
+    return _joined(_jobs(extent), "what the bus has refused" * bool(extent.records))
+
+
+async def _extent(project: Project, choice: Choice) -> Extent:
+    return await project.stores.ledger.failure_extent.aio(await choice.selection(project.stores))
+
+
+async def _free(project: Project, action: Action) -> Question | str:
+    """Retry or skip failed jobs. Those that fail after the question are left alone."""
+    is_skip, choice = action.verb == "skip", action.filters.jobs
+    if choice.state == "skipped":
+        return "nothing was changed: a skipped job has left the ledger, and can only be replayed."
+    asked = await _extent(project, choice)
+    if not (asked.jobs or asked.records):
+        return _NOT_FAILED
+    choice = replace(choice, end=time_of(asked.newest))
+
+    async def deed(project: Project) -> str:
+        now = await _extent(project, choice)
+        if now.jobs > asked.jobs or now.calls > asked.calls or now.records > asked.records:
+            raise UsageError("nothing was changed: more has failed than the question named; ask again")
+        if not (count := await (operations.skip if is_skip else operations.retry)(project.stores, choice)):
+            return _NOT_FAILED
+        done = now if now.records else now._replace(jobs=count)
+        report = f"skipped {_to_skip(done)}." if is_skip else f"{_to_retry(done)} will run again."
+        return report + await _who_works(project)
+
+    if is_skip:
+        return Question(f"This drops {_to_skip(asked)}, for good. The jobs behind go on.", deed)
+    return await deed(project) if choice.job else Question(f"This runs {_to_retry(asked)} again.", deed)
+
+
+async def _cancel(project: Project, action: Action) -> Question | str:
+    if not (run := action.filters.run):
+        raise UsageError("cancel needs a run")
+    await project.status.aio(run)
+    has_ended = f"nothing was changed: run {run} has no unfinished job."
+    left = await project.stores.ledger.remains_of_run.aio(run)
+    if not (left.jobs or left.is_unfinished):
+        return has_ended
+
+    async def deed(project: Project) -> str:
+        now = await project.stores.ledger.remains_of_run.aio(run)
+        if not (now.jobs or now.is_unfinished):
+            return has_ended
+        return f"cancelled {counted(await project.cancel.aio(run), 'job')}."
+
+    unread = ", with any of its events that a subscriber has not read" * bool(left.topics)
+    return Question(
+        f"This drops all that is left of run {run}: now {counted(left.jobs, 'job')}{unread}. "
+        "Jobs in flight finish, and no on_complete fires.",
+        deed,
+    )
+
+
+async def _replay(project: Project, action: Action) -> Question:
+    given = action.filters
+    if not (given.topic and given.profile):
         raise UsageError("replay needs a topic and a profile")
-    replay = await project.replay.aio(
-        action.topic, action.profile, start=action.start, run=action.run, dry_run=action.dry_run
+    span, step = given.messages(project.config, given.topic), project.config.step(given.profile)
+    named = await replay.count(project.stores, span, step, routes=action.routes)
+    if not named.count:
+        raise UsageError(f'there is nothing to replay: "{step.name}" has run no such message')
+
+    async def deed(project: Project) -> str:
+        queued = await replay.replay(project.stores, span, step, routes=action.routes, only=named)
+        return (
+            f"replaying {counted(queued.messages, 'message')} as run {queued.run}.{await _who_works(project)}"
+        )
+
+    effects = (
+        "with its routes and its job.db writes" if action.routes else "with its job.db writes, but no routes"
     )
-    messages = _some(replay.messages, "message")
-    if not action.dry_run:
-        return f"replaying {messages} as run {replay.run}.{await _who_works(project)}"
-    if not replay.messages:
-        raise UsageError(f'there is nothing to replay: "{action.profile}" has run none of these messages yet')
-    which = f"run {action.run}" if action.run else f"partition {action.start}".replace(":", ", from offset ")
-    return (
-        f'"{action.profile}" runs {messages} again ({which}), with its routes and its job.db writes. '
-        "Its newer work waits meanwhile."
+    waiting = "Its newer work" if span.key is None else "That key's newer work"
+    return Question(
+        f'"{step.name}" runs {counted(named.count, "message")} of "{given.topic}" again, {effects}. '
+        f"{waiting} waits meanwhile.",
+        deed,
     )
+
+
+async def _set_paused(project: Project, action: Action) -> str:
+    if not (profile := action.filters.profile):
+        raise UsageError(f"{action.verb} needs a profile")
+    if action.verb == "pause":
+        was_running = await project.pause.aio(profile)
+        return f'profile "{profile}" ' + (
+            "is paused; jobs in flight finish." if was_running else "was paused already."
+        )
+    if await project.resume.aio(profile):
+        return f'profile "{profile}" goes on.{await _who_works(project)}'
+    return f'profile "{profile}" was not paused.'
+
+
+_VERBS: dict[str, Callable[[Project, Action], Awaitable[Question | str]]] = {
+    "retry": _free,
+    "skip": _free,
+    "cancel": _cancel,
+    "replay": _replay,
+    "pause": _set_paused,
+    "resume": _set_paused,
+}

@@ -4,7 +4,7 @@ import json
 import secrets
 import sys
 from collections.abc import Awaitable, Callable, Collection
-from contextlib import suppress
+from contextlib import closing, suppress
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenbus.contracts.errors import OutageError, TokenbusError, UsageError
 from tokenbus.listening import listen, url_of
 from tokenbus.project import Project
-from tokenbus.ui import actions, views
+from tokenbus.ui import views
+from tokenbus.ui.actions import Action, Actions
+from tokenbus.ui.filters import Filters
+from tokenbus.ui.reloading import CurrentProject
 
 _BODY_BYTES = 16 * 1024
 _HEADERS = {
@@ -35,9 +38,10 @@ _HEADERS = {
 }
 
 
-def serve(project: Project, host: str, port: int) -> None:
+def serve(project: Project, file: Path | None, host: str, port: int) -> None:
     token = secrets.token_urlsafe(24)
-    with listen(host, port, "--host or --port") as listener, suppress(KeyboardInterrupt):
+    current = CurrentProject(project, file)
+    with listen(host, port, "--host or --port") as listener, closing(current), suppress(KeyboardInterrupt):
         address = listener.getsockname()[0]
         local = ip_address(address).is_loopback
         # After the "#", the token reaches no log and no other site.
@@ -52,49 +56,61 @@ def serve(project: Project, host: str, port: int) -> None:
                 file=sys.stderr,
             )
         names = {host.lower(), address, "localhost", "127.0.0.1", "::1"} if local else None
-        app = _Guard(_application(project), token, names)
+        app = _Guard(_application(current), token, names)
         settings = uvicorn.Config(
             app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=2
         )
         uvicorn.Server(settings).run([listener])
 
 
-def _application(project: Project) -> Starlette:
-    def endpoint(work: Callable[[Request], Awaitable[Any]]) -> Callable[[Request], Awaitable[Response]]:
+def _application(current: CurrentProject) -> Starlette:
+    actions = Actions()
+
+    def endpoint(
+        work: Callable[[Project, Request], Awaitable[Any]],
+    ) -> Callable[[Request], Awaitable[Response]]:
         async def respond(request: Request) -> Response:
-            try:
-                return _json(await work(request))
-            except TokenbusError as error:
-                status = 503 if isinstance(error, OutageError) else 400
-                return _json({"error": project.config.redact(str(error))}, status)
+            async with current.use() as project:
+                try:
+                    return _json(await work(project, request))
+                except TokenbusError as error:
+                    status = 503 if isinstance(error, OutageError) else 400
+                    return _json({"error": project.config.redact(str(error))}, status)
 
         return respond
 
-    async def act(request: Request) -> Any:
+    async def act(project: Project, request: Request) -> Any:
         if not 0 < int(request.headers.get("content-length", 0)) <= _BODY_BYTES:
             raise UsageError(f"an action is a JSON object of up to {_BODY_BYTES:,} bytes")
         try:
-            action = actions.Action.model_validate_json(await request.body())
+            action = Action.model_validate_json(await request.body())
         except ValidationError as error:
-            raise UsageError(f"that is no action: {error.errors()[0]['msg']}") from None
-        return await actions.perform(project, action)
+            raise UsageError(f"that is no action: {_first_fault(error)}") from None
+        return await project.acall(actions.perform(project, action))
 
-    def name(request: Request) -> str:
-        if not (given := request.query_params.get("name", "")) or not given.isprintable():
-            raise UsageError("the address names no run or topic")
-        return given
+    async def show(project: Project, request: Request) -> Any:
+        if (page := request.path_params["page"]) not in views.PAGES:
+            raise UsageError("there is no such page")
+        try:
+            filters = Filters.model_validate(dict(request.query_params))
+        except ValidationError as error:
+            raise UsageError(f"the address has a wrong filter: {_first_fault(error)}") from None
+        return await project.acall(views.show(project, page, filters, current.problem))
 
     return Starlette(
         routes=[
-            Route("/api/overview", endpoint(lambda request: views.overview(project))),
-            Route("/api/run", endpoint(lambda request: views.run(project, name(request)))),
-            Route("/api/topic", endpoint(lambda request: views.topic(project, name(request)))),
             Route("/api/action", endpoint(act), methods=["POST"]),
+            Route("/api/{page}", endpoint(show)),
             Mount(
                 "/", StaticFiles(directory=Path(__file__).with_name("static"), html=True, follow_symlink=True)
             ),
         ]
     )
+
+
+def _first_fault(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    return ": ".join([*map(str, fault["loc"][-1:]), fault["msg"]])
 
 
 def _json(content: Any, status: int = 200) -> Response:

@@ -11,6 +11,7 @@ from tokenbus.backends.ledger.interface import Ledger, Recorded
 from tokenbus.backends.ledger.outbox import Sending
 from tokenbus.backends.ledger.partitions import Partition
 from tokenbus.backends.ledger.permits import Permit, Request
+from tokenbus.backends.ledger.queries.failures import Extent
 from tokenbus.backends.ledger.queries.logs import LogFilter
 from tokenbus.backends.ledger.queries.roots import RootProgress
 from tokenbus.backends.ledger.queries.runs import RunFilter
@@ -25,6 +26,7 @@ __all__ = [
     "ClaimedSlice",
     "Demand",
     "Diversion",
+    "Extent",
     "Hold",
     "Holder",
     "Ledger",

@@ -43,7 +43,16 @@ from tokenbus.backends.ledger import (
     workers,
 )
 from tokenbus.backends.ledger.connection import LedgerConnection
-from tokenbus.backends.ledger.queries import activity, failures, jobs, roots, status, strips, waiting
+from tokenbus.backends.ledger.queries import (
+    activity,
+    failures,
+    jobs,
+    messages,
+    roots,
+    status,
+    strips,
+    waiting,
+)
 from tokenbus.backends.ledger.queries import logs as stored_logs
 from tokenbus.backends.ledger.queries import runs as run_reports
 from tokenbus.backends.ledger.transaction import Tx
@@ -280,8 +289,9 @@ class Ledger:
     profile_of = _Operation(READ, jobs.profile_of)
     refused_fanouts = _Operation(READ, jobs.refused_fanouts)
     refused_publications = _Operation(READ, jobs.refused_publications)
-    attempts = _Operation(LOOKUP, jobs.attempts)
-    job_variables = _Operation(READ, jobs.variables)
+    failed_message = _Operation(READ, messages.failed_message)
+    message_variables = _Operation(READ, messages.variables)
+    deliveries = _Operation(READ, messages.deliveries)
     backlog = _Operation(READ, activity.backlog)
     throughput = _Operation(READ, activity.throughput)
     done_in_a_day = _Operation(READ, activity.done_in_a_day)

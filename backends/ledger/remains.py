@@ -1,8 +1,8 @@
 """What a run has left to do, which is what `cancel` drops."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import func, or_, select
+from sqlalchemy import Select, case, func, or_, select
 
 from tokenbus.backends.ledger import fanouts, queues, refusals, runs
 from tokenbus.backends.ledger.tables import DELAYED, FAILURES, FANOUTS, LOGS, SLICES
@@ -25,32 +25,32 @@ class Remains(NamedTuple):
 
 
 def of_run(tx: Tx, run: str) -> Remains:
-    rows = tx.all(
-        lambda: (
-            select(FANOUTS.c.topic, FANOUTS.c.group_name, FANOUTS.c.state)
-            .add_columns(func.sum(FANOUTS.c.total - FANOUTS.c.done - FANOUTS.c.skipped).label("left"))
-            .where(FANOUTS.c.run == P.run, fanouts.is_not_cancelled(), FANOUTS.c.role != "closing")
-            .group_by(FANOUTS.c.topic, FANOUTS.c.group_name, FANOUTS.c.state)
-        ),
-        run=run,
-    )
+    rows = tx.all(_fanouts, run=run)
     is_open = (FanOutState.UNSENT, FanOutState.SENT)
-    jobs = sum(int(row.left) for row in rows if row.group_name and row.state in is_open)
+    jobs = sum(int(row.unended) for row in rows if row.group_name and row.state in is_open)
     jobs += int(tx.value(lambda: select(func.count()).where(DELAYED.c.run == P.run), run=run))
     jobs += sum(each.unsent for each in refusals.sends(tx, run=run) if not each.is_calls)
-    has_fanouts = bool(
-        tx.value(lambda: select(FANOUTS.c.seq).where(FANOUTS.c.run == P.run).limit(1), run=run)
-    )
     topics = sorted({row.topic for row in rows if not row.group_name})
-    if not runs.cancelled(tx, [run]):
-        jobs += _subscribed_jobs(tx, run, topics if has_fanouts else None, {row.group_name for row in rows})
+    # What a cancel has left among other runs' messages is as good as gone.
+    to_search = [] if runs.cancelled(tx, [run]) else topics if rows else None
+    jobs += _subscribed_jobs(tx, run, to_search, {row.group_name for row in rows})
     is_unfinished = any(row.state != FanOutState.DONE for row in rows)
-    lone_event = None if has_fanouts else _trace(tx, run)
-    return Remains(jobs, is_unfinished, topics, lone_event, may_have_events=bool(topics) or not has_fanouts)
+    lone_event = None if rows else _trace(tx, run)
+    return Remains(jobs, is_unfinished, topics, lone_event, may_have_events=bool(topics) or not rows)
+
+
+def _fanouts() -> Select[Any]:
+    is_dropped = fanouts.is_not_cancelled() & (FANOUTS.c.role != "closing")  # finalizers still run
+    unended = case((is_dropped, FANOUTS.c.total - FANOUTS.c.done - FANOUTS.c.skipped), else_=0)
+    kind = FANOUTS.c["topic", "group_name", "state"]
+    return select(*kind, func.sum(unended).label("unended")).where(FANOUTS.c.run == P.run).group_by(*kind)
 
 
 def _subscribed_jobs(tx: Tx, run: str, topics: list[str] | None, called: set[str | None]) -> int:
-    """Count the run's queued jobs that no fan-out counts. `topics` has its events, if that is known."""
+    """Count the run's queued jobs that no fan-out counts.
+
+    Among other runs' messages it looks on these topics, or with None on all.
+    """
 
     def is_subscribed(row: Row) -> bool:
         return not row.replay and (row.topic != row.group_name or row.group_name not in called)

@@ -114,9 +114,9 @@ def _vet(
     return usable, needed
 
 
-def count(tx: Tx, partition: Partition, messages: list[Message], *, up_to_position: bool) -> int:
-    """Count those of these messages that a replay would run."""
-    return len(_vet(tx, partition, messages, up_to_position=up_to_position)[0])
+def count(tx: Tx, partition: Partition, messages: list[Message], *, up_to_position: bool) -> list[int]:
+    """Give the offsets of those of these messages that a replay would run."""
+    return [each.offset for each in _vet(tx, partition, messages, up_to_position=up_to_position)[0]]
 
 
 def stage(

@@ -69,7 +69,9 @@ class Selection:
     @property
     def values(self) -> dict[str, Any]:
         """The parameters of its conditions."""
-        return {each.name: getattr(self, each.name) for each in fields(self)} | {"groups": list(self.groups)}
+        own = {each.name: getattr(self, each.name) for each in fields(self)}
+        stem = self.key or b""  # the keys of its lanes go on with "/", which "0" follows
+        return own | {"groups": list(self.groups), "lanes_from": stem + b"/", "lanes_to": stem + b"0"}
 
     def _conditions(self, *, of_slices: bool) -> list[ColumnElement[bool]]:
         own = ("job_run", "group_name", "job", "job_key", "since")
@@ -82,7 +84,7 @@ class Selection:
             (run == P.run, self.run),
             (among(group, P.groups), self.groups or None),
             (job == P.job, self.job),
-            (or_(key == P.key, in_lanes.exists()), self.key),
+            (or_(key == P.key, and_(key.between(P.lanes_from, P.lanes_to), in_lanes.exists())), self.key),
             (time >= P.start, self.start),
             (time <= P.end, self.end),
             (contains(FAILURES.c.error, P.error), self.error),

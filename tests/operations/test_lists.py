@@ -183,3 +183,14 @@ def test_a_wrong_filter_is_told_why(embedded, call, cause):
 )
 def test_a_cause_leaves_out_what_differs_between_jobs(error, cause):
     assert cause_of(error, "pear", None) == cause
+
+
+def test_a_key_also_selects_the_failures_in_its_lanes(embedded):
+    route = '{ target = "ship", parameters = "parts", lanes = 2, key = "depot" }'
+    project = embedded.open(
+        f'profiles.split = {{ handler = "steps:split", routes = [{route}] }}\n{SHOP}',
+        f"{HANDLERS}\n    def split(job):\n        job.vars['parts'] = ['bad', 'bad']",
+    )
+    project.run("split", processes=1)
+    counts = [len(project.failures(key=key).items) for key in ("depot", "depot/1", "dep")]
+    assert counts == [2, 1, 0] and project.skip(profile="ship", key="depot") == 2

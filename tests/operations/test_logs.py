@@ -151,20 +151,24 @@ def test_a_crash_of_the_process_loses_no_word(embedded):
         def hang(job):
             time.sleep(60)
     """
-    project = embedded.open(WORK + 'profiles.hang = { handler = "steps:hang", timeout = 0.2 }', handlers)
+    hang = 'profiles.hang = { handler = "steps:hang", timeout = 0.2, retries = 1, retry_delay = 0 }'
+    project = embedded.open(WORK + hang, handlers)
     [attempt] = project.logs(project.run("work", processes=1).id).items
     assert (attempt.text, attempt.outcome) == ("about to crash", "failed")
     assert "SIGKILL" in attempt.error and attempt.seconds < 30
 
-    [failure] = project.run("hang", processes=1).failures
-    [attempt] = project.logs(failure.run, job=failure.id).items
-    assert (attempt.text, attempt.error) == ("", "the handler passed its timeout of 0.2 seconds")
+    run = project.run("hang", processes=1).id
+    first = project.logs(run, limit=1)
+    second = project.logs(run, limit=1, after=first.next)
+    assert second.next is None and [
+        (each.attempt, each.text, each.error) for each in first.items + second.items
+    ] == [(attempt, "", "the handler passed its timeout of 0.2 seconds") for attempt in (1, 2)]
 
 
 @kafka_when_slow
 def test_200_logs_survive_a_kill_of_the_worker_up_to_their_last_second(site):
     project = site.open(
-        'profiles.work = { handler = "steps:work", subscribe = ["NS.ticks"], concurrency = 200, lease = 2 }',
+        'profiles.work = { handler = "steps:work", subscribe = ["NS.ticks"], concurrency = 200, lease = 4 }',
         """
         import asyncio
 

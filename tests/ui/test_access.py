@@ -46,7 +46,9 @@ def test_it_listens_on_loopback_only(site):
 )
 def test_others_can_neither_read_nor_act(site, headers, status):
     assert ask(site, "/api/overview", **headers)[0] == status
-    assert ask(site, "/api/action", '{"verb": "cancel", "run": "waiting"}', **headers)[0] == status
+    assert (
+        ask(site, "/api/action", '{"verb": "pause", "filters": {"profile": "load"}}', **headers)[0] == status
+    )
     assert ask(site, "/api/overview")[0] == 200
     assert site.project.status("waiting").state == "running"
 
@@ -59,11 +61,16 @@ def test_others_can_neither_read_nor_act(site, headers, status):
         ("topic?name=none", None, 'there is no topic "none"'),
         ("action", "{", "that is no action"),
         ("action", " " * 20_000, "up to 16,384 bytes"),
-        ("action", '{"verb": "skip"}', "skip needs a run or a job"),
-        ("action", '{"verb": "cancel", "run": "waiting", "dry_run": true}', "only a replay has a dry run"),
+        ("nothing", None, "there is no such page"),
+        ("runs?colour=red", None, "wrong filter: colour"),
+        ("runs?from=noon", None, '"noon" is no time'),
+        ("failures?key=%00&text=%00&cause=%00&after=x", None, "is no page of this list"),
+        ("message?name=load&at=0:99", None, "holds no message 0:99"),
+        ("action", '{"verb": "cancel"}', "cancel needs a run"),
+        ("action", '{"verb": "confirm", "ticket": "old"}', "has been answered already"),
         (
             "action",
-            '{"verb": "replay", "topic": "load", "profile": "load", "dry_run": true}',
+            '{"verb": "replay", "filters": {"topic": "load", "profile": "load"}}',
             "nothing to replay",
         ),
     ],
@@ -80,3 +87,12 @@ def test_a_port_in_use_is_a_wrong_call(site):
         "choose another with --host or --port"
         in site.command("ui", "--port", site.link.port, status=2).stderr
     )
+
+
+def test_a_question_is_answered_once(site):
+    site.project.publish("load", id="unwanted")
+    _, answer = ask(site, "/api/action", '{"verb": "cancel", "filters": {"run": "unwanted"}}')
+    assert site.project.status("unwanted").state == "running"
+    confirmation = json.dumps({"verb": "confirm", "ticket": json.loads(answer)["ticket"]})
+    assert [ask(site, "/api/action", confirmation)[0] for _ in range(2)] == [200, 400]
+    assert site.project.status("unwanted").state == "cancelled"

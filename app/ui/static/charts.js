@@ -1,7 +1,7 @@
 // Progress bars, token strips and the throughput chart. All stretch to the width that they are given.
 import { count, h, number, state, time } from "./dom.js";
 
-const STATES = ["done", "skipped", "cancelled", "failed", "running", "waiting"];
+export const STATES = ["done", "skipped", "cancelled", "failed", "running", "waiting"];
 
 const stretched = (style, width, label, ...shapes) =>
   h(`svg.${style}`, { viewBox: `0 0 ${width} 100`, preserveAspectRatio: "none", role: "img", "aria-label": label }, shapes);
@@ -10,9 +10,13 @@ const fill = (name, x, width, tip, height = 100) =>
 const present = (counts) => STATES.filter((name) => counts[name] > 0);
 const describe = (counts) => present(counts).map((name) => `${number(counts[name])} ${name}`).join(", ");
 
-export const total = (counts) => present(counts).reduce((sum, name) => sum + counts[name], 0);
-export const legend = (counts) =>
-  h("div.legend", present(counts).map((name) => state(name, `${number(counts[name])} ${name}`)));
+const total = (counts) => present(counts).reduce((sum, name) => sum + counts[name], 0);
+
+/** `leads` gives the address for the count of a state, if it has one. */
+export const legend = (counts, leads) => h("div.legend", present(counts).map((name) => {
+  const label = state(name, `${number(counts[name])} ${name}`), href = leads(name);
+  return href ? h("a", { href }, label) : label;
+}));
 
 export function bar(counts) {
   // One failure among a million jobs must still show.
@@ -23,7 +27,7 @@ export function bar(counts) {
 }
 
 /** A cell stands for the calls from `first` to `last`, and takes the colour that most needs attention. */
-export function strip(cells) {
+export function strip(cells, leads) {
   const gap = Math.min(0.15, cells.length / 300);
   return stretched("strip", cells.length - gap || 1, "The state of each call", cells.map((cell, index) => {
     const name = ["failed", "running", "skipped", "waiting", "cancelled", "done"].find((each) => cell.counts[each] > 0);
@@ -31,7 +35,8 @@ export function strip(cells) {
     const tip = `${calls}: ${describe(cell.counts)}`;
     // Behind one held lane, the other lanes' progress still shows.
     const done = ["waiting", "cancelled"].includes(name) && (100 * cell.counts.done) / total(cell.counts);
-    return [fill(name ?? "waiting", index, 1 - gap, tip), done > 0 && fill("done", index, 1 - gap, tip, done)];
+    return h("svg:a", { href: leads(cell.first, cell.last)(name), tabindex: name === "failed" ? 0 : -1 },
+      fill(name ?? "waiting", index, 1 - gap, tip), done > 0 && fill("done", index, 1 - gap, tip, done));
   }));
 }
 

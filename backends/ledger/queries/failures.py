@@ -1,14 +1,12 @@
 """The failures that a selection names: a page at a time, by their cause, and what a skip would drop."""
 
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 from msgspec import msgpack
-from sqlalchemy import ColumnElement, Select, func, select, tuple_
+from sqlalchemy import ColumnElement, Select, case, func, literal, select, tuple_
 
 from tokenbus.backends.ledger import failures, fanouts
 from tokenbus.backends.ledger.queries import jobs
-from tokenbus.backends.ledger.refusals import RefusedRead, RefusedSend
 from tokenbus.backends.ledger.selection import Selection, slices_with_failures
 from tokenbus.backends.ledger.tables import FAILURES, FANOUTS, SLICES
 from tokenbus.backends.ledger.transaction import P, Row, Tx, among
@@ -16,6 +14,7 @@ from tokenbus.contracts.causes import cause_of
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.fanout import Plan, derive_id
 from tokenbus.contracts.pages import cursor_of, read_cursor
+from tokenbus.contracts.states import SliceState
 from tokenbus.contracts.status import Cause, Failure, Page, time_of
 
 Place = tuple[float, str]
@@ -70,27 +69,37 @@ def _standing(
 
 def causes(tx: Tx, config: Config, selection: Selection) -> list[Cause]:
     """Group the selected failures by profile and cause, the most frequent first."""
+    counted = tx.all(_by_cause(selection), **selection.values)
+    counted += [(each.owner, cause_of(each.error), 1, 0, each.happened) for each in selection.refused(tx)]
+    counted += [(each.group, cause_of(each.error), 1, 0, each.happened) for each in selection.unreadable(tx)]
+    totals: dict[tuple[str, str], tuple[int, int, float]] = {}
+    for group, cause, count, retrying, newest in counted:
+        before = totals.get((group, cause), (0, 0, 0.0))
+        totals[group, cause] = before[0] + int(count), before[1] + int(retrying), max(before[2], newest)
+    profiles = {name: name and jobs.profile_of(tx, config, name) for name in {name for name, _ in totals}}
+    found = sorted(totals.items(), key=lambda each: (-each[1][0], each[0]))
+    return [
+        Cause(profile=profiles[group], cause=cause, jobs=count, retrying=retrying, newest=time_of(newest))
+        for (group, cause), (count, retrying, newest) in found
+    ]
+
+
+def _by_cause(selection: Selection) -> Select[*tuple[Any, ...]]:
+    """Select for each group and cause: its jobs, those that will be retried, and the latest time."""
     cause = func.coalesce(FAILURES.c.cause, "")
     if selection.state == "skipped":
-        group, span, time = FAILURES.c["group_name", "span", "happened"]
-        source, is_selected = FAILURES, selection.of_skipped()
-    else:
-        group, span, time = SLICES.c["group_name", "span", "since"]
-        source, is_selected = slices_with_failures(), selection.of_slices()  # type: ignore[assignment]
-    statement = select(group, cause, func.sum(span), func.max(time)).select_from(source).where(is_selected)
-    counted = tx.all(statement.group_by(group, cause), **selection.values)
-    refused: list[RefusedSend | RefusedRead] = [*selection.refused(tx), *selection.unreadable(tx)]
-    for each in refused:
-        owner = each.owner if isinstance(each, RefusedSend) else each.group
-        counted.append((owner, cause_of(each.error), 1, each.happened))
-    totals: dict[tuple[str, str], tuple[int, float]] = defaultdict(lambda: (0, 0.0))
-    for name, text, count, newest in counted:
-        totals[name, text] = totals[name, text][0] + int(count), max(totals[name, text][1], newest)
-    profiles = {name: name and jobs.profile_of(tx, config, name) for name in {name for name, _ in totals}}
-    return [
-        Cause(profile=profiles[name], cause=text, jobs=count, newest=time_of(newest))
-        for (name, text), (count, newest) in sorted(totals.items(), key=lambda each: each[1], reverse=True)
-    ]
+        totals = select(FAILURES.c.group_name, cause, func.sum(FAILURES.c.span), literal(0))
+        totals = totals.add_columns(func.max(FAILURES.c.happened))
+        return totals.where(selection.of_skipped()).group_by(FAILURES.c.group_name, cause)
+    retrying = case((SLICES.c.state == SliceState.READY, SLICES.c.span), else_=0)
+    return (
+        select(
+            SLICES.c.group_name, cause, func.sum(SLICES.c.span), func.sum(retrying), func.max(SLICES.c.since)
+        )
+        .select_from(slices_with_failures())
+        .where(selection.of_slices())
+        .group_by(SLICES.c.group_name, cause)
+    )
 
 
 def extent(tx: Tx, selection: Selection) -> Extent:

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Select, func, select
 
-from tokenbus.backends.ledger import claims, fanouts, queues, recording, refusals, settlements, workers
+from tokenbus.backends.ledger import claims, queues, recording, refusals, settlements, workers
 from tokenbus.backends.ledger.queries.waiting import SHOWN, Obstacle
 from tokenbus.backends.ledger.refusals import RefusedRead, RefusedSend
 from tokenbus.backends.ledger.selection import SHOWN_STATES, is_failing
@@ -240,17 +240,3 @@ def attempts(tx: Tx, job: str) -> list[Row]:
         lambda: select(FAILURES).where(FAILURES.c.job == P.job).order_by(FAILURES.c.attempt.desc()).limit(10),
         job=job,
     )
-
-
-def variables(tx: Tx, run: str | None, job: str) -> dict[str, Any]:
-    """Give what a failed job was called with. A token list is told by its length."""
-    rows = tx.all(
-        lambda: select(SLICES).where(SLICES.c.job_run == P.run, SLICES.c.job == P.job), run=run, job=job
-    )
-    message = queues.load(tx, rows)[0].messages[0] if rows else None
-    if not message or not (fanout := fanouts.get(tx, message.fanout)):
-        return {}
-    found = fanout.call_variables(message.token, message.counter)
-    return found | {
-        name: f"({each.count:,} tokens)" for name, each in fanout.lists.items() if name not in found
-    }

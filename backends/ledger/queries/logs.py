@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, Table, select, tuple_
 
 from tokenbus.backends.ledger import workers
 from tokenbus.backends.ledger.partitions import Partition
 from tokenbus.backends.ledger.queries import jobs
 from tokenbus.backends.ledger.tables import FAILURES, LOGS, WORKERS
 from tokenbus.backends.ledger.transaction import P, Row, Tx, among
+from tokenbus.contracts import limits
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.pages import cursor_of, read_cursor
 from tokenbus.contracts.status import AttemptLog, Page, time_of
@@ -29,26 +30,25 @@ class LogFilter:
     def values(self) -> dict[str, Any]:
         return asdict(self) | {"groups": list(self.groups)}
 
-    @property
-    def conditions(self) -> list[ColumnElement[bool]]:
-        given = [(LOGS.c.job == P.job, self.job), (among(LOGS.c.group_name, P.groups), self.groups)]
-        return [LOGS.c.run == P.run, *(test for test, value in given if value)]
+    def conditions(self, table: Table) -> list[ColumnElement[bool]]:
+        given = [(table.c.job == P.job, self.job), (among(table.c.group_name, P.groups), self.groups)]
+        return [table.c.run == P.run, *(test for test, value in given if value)]
 
 
 def page(tx: Tx, config: Config, chosen: LogFilter, limit: int, after: str | None) -> Page[AttemptLog]:
-    """List whole logs, in the order in which they began to be stored."""
-    statement = select(LOGS).where(*chosen.conditions, LOGS.c.position == 0, LOGS.c.seq > P.after)
-    firsts = tx.all(
-        statement.order_by(LOGS.c.seq).limit(limit + 1),
-        after=read_cursor(after, int) if after else 0,
-        **chosen.values,
-    )
-    found = _whole(tx, config, firsts[:limit])
-    if len(firsts) > limit:
-        return Page(items=found, next=cursor_of(firsts[limit - 1].seq))
-    if chosen.job and not after:
-        found = _with_silent_failures(tx, config, chosen, found)
-    return Page(items=found)
+    """List whole logs, in the order in which they began to be stored. Failed attempts without one follow."""
+    seq, job, attempt = read_cursor(after, tuple[int, str, int]) if after else (0, "", 0)
+    statement = select(LOGS).where(*chosen.conditions(LOGS), LOGS.c.position == 0, LOGS.c.seq > P.after)
+    firsts = tx.all(statement.order_by(LOGS.c.seq).limit(limit + 1), after=seq, **chosen.values)
+    found, room = _whole(tx, config, firsts[:limit]), limit - len(firsts)
+    seq = firsts[:limit][-1].seq if firsts else seq
+    unlogged = _unlogged(tx, config, chosen, room + 1, (job, attempt)) if room >= 0 else []
+    found += unlogged[:room]
+    if unlogged[:room]:
+        job, attempt = found[-1].job, found[-1].attempt
+    if chosen.job:
+        found.sort(key=lambda each: each.attempt)
+    return Page(items=found, next=cursor_of((seq, job, attempt)) if len(unlogged) > room else None)
 
 
 def of_message(
@@ -69,7 +69,8 @@ def of_message(
     )
     logs = {row.log: row for row in (*(each for each in batches if each.first_offset <= offset), *firsts)}
     found = _whole(tx, config, sorted(logs.values(), key=lambda row: row.started))
-    return _with_silent_failures(tx, config, chosen, found)
+    found += _unlogged(tx, config, chosen, limits.LOGGED_ATTEMPTS)
+    return sorted(found, key=lambda each: each.attempt)
 
 
 def newer(
@@ -79,7 +80,7 @@ def newer(
 
     It keeps in `reached` how far each unfinished log has been given.
     """
-    statement = select(LOGS).where(*chosen.conditions, LOGS.c.seq > P.after).order_by(LOGS.c.seq)
+    statement = select(LOGS).where(*chosen.conditions(LOGS), LOGS.c.seq > P.after).order_by(LOGS.c.seq)
     rows = tx.all(statement.limit(_PARTS_A_READ), after=after, **chosen.values)
     parts: dict[tuple[str, int], list[Row]] = defaultdict(list)
     for row in rows:
@@ -132,7 +133,8 @@ def _reports(tx: Tx, config: Config, logs: list[tuple[list[Row], int]]) -> list[
 
 def _heading(tx: Tx, config: Config, row: Row) -> dict[str, Any]:
     """Say whose attempt a log's or a failure's row is about."""
-    own = {name: getattr(row, name) for name in ("run", "job", "attempt", "span")}
+    own = {name: getattr(row, name) for name in ("run", "job", "attempt", "span", "topic", "partition")}
+    own["offset"] = row.first_offset
     profile = jobs.profile_of(tx, config, row.group_name)
     return own | {"profile": profile, "counter": row.counter or None, "key": jobs.key_text(row.key)}
 
@@ -147,15 +149,22 @@ def _text(parts: Sequence[Row], position: int) -> str:
     return "".join(pieces)
 
 
-def _with_silent_failures(
-    tx: Tx, config: Config, chosen: LogFilter, found: list[AttemptLog]
+def _unlogged(
+    tx: Tx, config: Config, chosen: LogFilter, limit: int, after: tuple[str, int] = ("", 0)
 ) -> list[AttemptLog]:
-    """Add a job's failed attempts that have no log, such as those that were killed before they spoke."""
-    logged = {each.attempt for each in found if each.job == chosen.job}
-    silent = [
+    """List failed attempts that have no log, such as those that were killed before they said anything."""
+    later = FAILURES.alias("later")
+    is_logged = select(LOGS.c.seq).where(LOGS.c.job == FAILURES.c.job, LOGS.c.attempt == FAILURES.c.attempt)
+    is_old = select(later.c.job).where(
+        later.c.job == FAILURES.c.job, later.c.attempt >= FAILURES.c.attempt + limits.LOGGED_ATTEMPTS - 1
+    )
+    statement = (
+        select(FAILURES)
+        .where(*chosen.conditions(FAILURES), ~is_logged.exists(), ~is_old.exists())
+        .where(tuple_(FAILURES.c.job, FAILURES.c.attempt) > tuple_(P.last_job, P.last_attempt))
+        .order_by(FAILURES.c.job, FAILURES.c.attempt)
+    )
+    return [
         AttemptLog(**_heading(tx, config, row), outcome="failed", error=row.error, traceback=row.traceback)
-        for row in jobs.attempts(tx, str(chosen.job))
-        if row.attempt not in logged and row.run == chosen.run
-        if not chosen.groups or row.group_name in chosen.groups
+        for row in tx.all(statement.limit(limit), last_job=after[0], last_attempt=after[1], **chosen.values)
     ]
-    return sorted([*found, *silent], key=lambda each: each.attempt) if silent else found

@@ -167,7 +167,19 @@ def _may_be(state: str) -> ColumnElement[bool]:
         return or_(
             select(SLICES.c.id).where(SLICES.c.job_run == RUNS.c.id, has_failed()).exists(), is_refused
         )
-    return and_(RUNS.c.cancelled.is_(None), _has_fanout(is_unfinished))
+    is_open = and_(RUNS.c.cancelled.is_(None), _has_fanout(is_unfinished))
+    return is_open if state == "held" else and_(is_open, _has_more_than_failures())
+
+
+def _has_more_than_failures() -> ColumnElement[bool]:
+    """Say that not every unfinished call of a run has failed."""
+    left = select(func.sum(FANOUTS.c.total - FANOUTS.c.done - FANOUTS.c.skipped)).where(
+        FANOUTS.c.run == RUNS.c.id, FANOUTS.c.state != FanOutState.DONE
+    )
+    failed = select(func.sum(SLICES.c.span)).where(
+        SLICES.c.job_run == RUNS.c.id, has_failed(), SLICES.c.topic == SLICES.c.group_name
+    )
+    return func.coalesce(failed.scalar_subquery(), -1) < left.scalar_subquery()
 
 
 def _candidates(chosen: RunFilter, limit: int) -> Select[int, str]:
