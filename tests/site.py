@@ -56,6 +56,11 @@ def until(condition, seconds=60):
     return value
 
 
+def a_second():
+    """The time in which this machine, as busy as it is now, does a second's work."""
+    return max(1, os.getloadavg()[0] / os.cpu_count())
+
+
 class Site(ExitStack):
     """`stores` are the first lines of its project file: none for the embedded stores."""
 

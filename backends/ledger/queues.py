@@ -43,6 +43,8 @@ class Queues:
         self.added: list[Slice] = []
         self._is_in_use: dict[tuple[str, bytes], bool] = {}
         """For some queues that are locked, by group and name: whether they have a slice."""
+        self._passed_over: list[str] = []
+        """Jobs that had begun, and so may hold files."""
 
     def load(self, rows: Sequence[Row], known: Mapping[int, list[Message]] | None = None) -> list[Slice]:
         found = load(self.tx, rows, known)
@@ -174,9 +176,7 @@ class Queues:
         passed = source.take_out(lambda message: message.offset in offsets)
         if source.first_job is job:
             source.first_job = job._replace(span=job.span - len(begun))
-        files.release(
-            self.tx, [source.partition.job_id(each) for each in passed if each.attempts or each in begun]
-        )
+        self._passed_over += [source.partition.job_id(m) for m in passed if m.attempts or m in begun]
         self.tx.pending(Progress).count(source.partition, passed, is_done=False)
         return len(passed)
 
@@ -184,6 +184,9 @@ class Queues:
         """Write the changes. An empty slice makes way for the next of its queue."""
         tx, stored, added = self.tx, self._stored, [each for each in self.added if each.size]
         self._stored, self.added, self._is_in_use = {}, [], {}
+        if self._passed_over:
+            files.release(tx, self._passed_over)
+            self._passed_over = []
         emptied = [each for each in stored if not each.size]
         left = [
             (each, row["queue"])

@@ -1,4 +1,4 @@
-"""Storing the logs that a worker's runners report: without passwords, within their limits, twice a second."""
+"""Storing the logs that a worker's runners report: without passwords, and within their limits."""
 
 import asyncio
 import logging
@@ -12,7 +12,8 @@ from tokenbus.contracts.protocol import LogBegan, LogEnded, LogReport, LogWritte
 from tokenbus.contracts.text import printable
 
 log = logging.getLogger("tokenbus")
-_GATHER_SECONDS = 0.4
+_WRITE_SECONDS = 0.3
+"""How often it writes, while there is anything to write."""
 _PARTS_A_WRITE = 2000
 _WAITING_BYTES, _BYTES_OF_A_PART = 64 * 1024 * 1024, 500
 """What may wait for the ledger, and what a part takes beside its text."""
@@ -104,10 +105,12 @@ class LogWriter:
             self._gaps[gap.log] = gap
 
     async def keep_writing(self, outages: Outages) -> None:
+        next_write = 0.0
         while True:
             await self._has_news.wait()
-            await asyncio.sleep(_GATHER_SECONDS)
+            await asyncio.sleep(next_write - clock())
             self._has_news.clear()
+            next_write = clock() + _WRITE_SECONDS
             await outages.persist(self.write)
 
     async def write(self) -> None:

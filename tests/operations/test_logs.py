@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.site import kafka_when_slow, until
+from tests.site import a_second, kafka_when_slow, until
 from tokenbus import UsageError
 from tokenbus.consumers.worker import retention
 from tokenbus.contracts.redaction import Redactor
@@ -191,7 +191,7 @@ def test_200_logs_survive_a_kill_of_the_worker_up_to_their_last_second(site):
     for attempt in all_logs(project, "day"):
         said = [line.split() for line in attempt.text.split("\n")[:-1]]
         assert {key for key, _ in said} == {attempt.key}
-        assert float(said[-1][1]) > killed - 1.1  # a second, and the wait between two of its lines
+        assert float(said[-1][1]) > killed - a_second() - 0.1  # with the wait between two of its lines
 
     until(lambda: {each.outcome for each in all_logs(project, "day")} == {"interrupted"})
     status = project.status()

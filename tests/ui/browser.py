@@ -121,10 +121,10 @@ class Page:
             lambda: self.script(is_at_rest, found := self.find(text, within)) and found.click() is None
         )
 
-    def confirm(self, label, question, report):
+    def confirm(self, label, question, report, seconds=40):
         self.shows(question, "dialog[open]")
         self.click(label, within="dialog")
-        self.shows(report, "output")
+        self.shows(report, "output", seconds)
 
     def fill(self, name, text):
         self.element(f"[name={name}]").send_keys(text)

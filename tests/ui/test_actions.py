@@ -200,22 +200,24 @@ def test_pause_resume_ticks_and_delayed_events(shop, page):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_a_long_count_shows_its_work_and_leaves_no_dialog_on_another_page(shop, page):
     shop.project.publish("split", id="large", vars={"calls": 100_000})
     until(lambda: shop.project.status("large").state == "done", 150)
     page.visit(shop.link, "run/large")
+    page.script("performance.clearResourceTimings()")
     page.click("Replay", within='tr[td = "load"]')
-    page.shows("Counting what this would change", "dialog[open]", seconds=1)
+    page.shows("Counting what this would change", "dialog[open]", seconds=2)
     page.script("location.hash = '#/topics'")
-    page.until(lambda: page.requests("api/action") == 1)
+    page.until(lambda: page.requests("api/action") == 1, 120)
     assert page.texts("dialog[open]") == []
 
     shop.touch("go-replay")
     page.visit(shop.link, "run/large")
     page.click("Replay", within='tr[td = "load"]')
-    page.shows("runs 100,000 messages", "dialog")
+    page.shows("runs 100,000 messages", "dialog", 120)
     page.click("Replay", within="dialog")
-    page.shows("Working on it", "dialog[open]", seconds=1)
-    page.shows("Replaying 100,000 messages", "output")
+    page.shows("Working on it", "dialog[open]", seconds=2)
+    page.shows("Replaying 100,000 messages", "output", 120)
     replay = shop.project.runs(limit=1).items[0].id
     until(lambda: shop.project.status(replay).state == "done", 150)

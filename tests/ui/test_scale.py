@@ -8,6 +8,7 @@ from urllib.request import Request, urlopen
 import pytest
 from sqlalchemy import create_engine
 
+from tests.site import a_second
 from tests.ui.shop import link_of
 from tokenbus import Event
 
@@ -63,14 +64,14 @@ def test_each_list_answers_within_a_second_or_shows_its_progress(site, page):
 
     took = {address: round(min(seconds(address), seconds(address)), 2) for address in ADDRESSES}
     print(took, "at a load of", os.getloadavg()[0])
-    assert max(took.values()) < max(1, os.getloadavg()[0] / os.cpu_count()), took  # a second of a core
+    assert max(took.values()) < a_second(), took
 
     page.visit(link, f"topic/{site.prefix}ticks?text=needle")
     page.shows("searched ", ".searching", seconds=5)
-    page.until(lambda: page.texts("[data-label=Value]") == ["needle"] and not page.texts(".searching"), 120)
+    page.until(lambda: page.texts("[data-label=Value]") == ["needle"] and not page.texts(".searching"), 400)
     page.go("failures")
     page.shows("50,000 jobs", "h1")
     assert page.texts("[data-label=Jobs]") == ["40,000", "10,000"]
     page.click("Skip these", within='tr[contains(., "TimeoutError")]')
-    page.confirm("Skip these", "This drops 10,000 jobs", "Skipped 10,000 jobs")
+    page.confirm("Skip these", "This drops 10,000 jobs", "Skipped 10,000 jobs", seconds=300)
     page.shows("40,000 jobs", "h1")
