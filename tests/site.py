@@ -47,12 +47,12 @@ kafka_when_slow = pytest.mark.parametrize(
 """For a long test in which the bus plays little part."""
 
 
-def until(condition, seconds=60):
+def until(condition, seconds=60, every=0.01):
     """Wait for a condition, and give its value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still not true after {seconds} s"
-        time.sleep(0.01)
+        time.sleep(every)
     return value
 
 

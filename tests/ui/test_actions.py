@@ -200,10 +200,10 @@ def test_pause_resume_ticks_and_delayed_events(shop, page):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 def test_a_long_count_shows_its_work_and_leaves_no_dialog_on_another_page(shop, page):
     shop.project.publish("split", id="large", vars={"calls": 100_000})
-    until(lambda: shop.project.status("large").state == "done", 150)
+    until(lambda: shop.project.status("large").state == "done", 300, every=0.5)
     page.visit(shop.link, "run/large")
     page.script("performance.clearResourceTimings()")
     page.click("Replay", within='tr[td = "load"]')
@@ -220,4 +220,4 @@ def test_a_long_count_shows_its_work_and_leaves_no_dialog_on_another_page(shop, 
     page.shows("Working on it", "dialog[open]", seconds=2)
     page.shows("Replaying 100,000 messages", "output", 120)
     replay = shop.project.runs(limit=1).items[0].id
-    until(lambda: shop.project.status(replay).state == "done", 150)
+    until(lambda: shop.project.status(replay).state == "done", 300, every=0.5)

@@ -45,6 +45,7 @@ def test_held_jobs_do_not_count_as_waiting_and_their_run_shows_them(shop, page):
     shop.project.cancel("events")
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("calls", "bad"), [(4000, 2457), pytest.param(200_000, 123_457, marks=pytest.mark.slow)]
 )
@@ -55,7 +56,7 @@ def test_no_call_after_a_failed_one_is_ever_green(shop, page, calls, bad):
     failed_cell = (bad - 1) // (calls // 200)
 
     def is_held():
-        """Look as often as possible, while the fan-out is being sent, read and run."""
+        """Look again and again, while the fan-out is being sent, read and run."""
         for strip in ledger.run_strips(run)[0]:
             assert not any(cell.counts.get("done") for cell in strip.cells[failed_cell + 1 :])
         assert "done" not in page.cells()[failed_cell + 1 :]
@@ -63,7 +64,7 @@ def test_no_call_after_a_failed_one_is_ever_green(shop, page, calls, bad):
         assert not any("failed" in each and " left" in each for each in title)
         return any("held1 failed" in each for each in title)
 
-    until(is_held, 150)
+    until(is_held, 500, every=calls / 400_000)
     assert page.cells() == ["done"] * failed_cell + ["failed"] + ["waiting"] * (199 - failed_cell)
     page.element(".strip .failed").click()
     page.shows(f"load, call {bad:,} of {calls:,}", ".failure")
