@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import URL, Connection, text
+from sqlalchemy import URL, Connection, event, text
 from sqlalchemy.exc import IntegrityError
 
 from tokenbus.backends.sql import postgres_errors, watchdog
@@ -24,10 +24,17 @@ _WAIT_FOR_THE_DISK = (
 _COMMIT_SECONDS = watchdog.EARLIEST_CUT - 1
 
 
+def _use_default_isolation(driver: "psycopg.Connection[Any]", *_: object) -> None:
+    """After a statement in autocommit, SQLAlchemy names the default level, and `commit` could not chain."""
+    if driver.isolation_level is not None:
+        driver.isolation_level = None
+
+
 class Target(Database):
     def __init__(self, url: URL, what: str, session: str) -> None:
         self.what = what
         self.engine = new_engine(url, session, pool_size=0)
+        event.listen(self.engine, "checkout", _use_default_isolation)
         self._url, self._session = url, session
         self._insert = ""
 

@@ -7,6 +7,8 @@ import pytest
 from tests.outages.rows import INSERT, Rows
 from tests.servers import MariaDB, PostgreSQL
 from tests.site import until
+from tokenbus.backends.sql import connect
+from tokenbus.backends.sql.database import RECEIPTS
 
 PROJECT = 'profiles.write = { handler = "steps:write", transaction = "target", retries = 0 }'
 SYNCHRONOUS = "?options=-c%20synchronous_commit%3Don"
@@ -121,3 +123,13 @@ def test_sqlite_waits_for_the_disk_whatever_an_earlier_handler_set(embedded, jou
     embedded.command("work", "--drain", "--processes", 1)
     extra = 3
     assert embedded.notes() == [[extra, journal]] * 2
+
+
+def test_a_commit_begins_the_next_transaction_also_on_the_session_that_made_the_receipts(postgres_url):
+    database = connect(postgres_url)
+    database.create_if_missing(RECEIPTS)
+    with database.engine.connect() as connection:
+        connection.exec_driver_sql("SELECT 1")
+        database.commit(connection, [("ab", None)])
+        assert connection.connection.driver_connection.info.transaction_status.name == "INTRANS"
+    database.engine.dispose()
