@@ -46,7 +46,8 @@ async def check(stores: Stores, runners: Callable[..., Runners], *, offline: boo
         from tokenbus.consumers.mongo.sources.check import check as check_source
 
         await check_source(config, config.steps[name])
-        return [f'MongoDB for the import "{name}": ok']
+        reads_a_dump = (settings := config.steps[name].mongo_import) and settings.source
+        return [f'{"" if reads_a_dump else "MongoDB for "}the import "{name}": ok']
 
     trials: list[Awaitable[list[str]]] = [handlers()]
     if not offline:

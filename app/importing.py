@@ -5,36 +5,40 @@ import fcntl
 import hashlib
 import logging
 import os
+import re
 import shutil
-import tempfile
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from functools import partial, update_wrapper
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
+import psutil
 from pydantic import ValidationError
 
-from tokenbus.backends.sql import connect
 from tokenbus.consumers.mongo import default_processes
 from tokenbus.consumers.mongo.targets import records
 from tokenbus.consumers.worker.supervisor import Observer
 from tokenbus.contracts import variables
-from tokenbus.contracts.config import Config
+from tokenbus.contracts.config import Config, expand
 from tokenbus.contracts.errors import DataError, TokenbusError, UsageError
-from tokenbus.contracts.mongo import STALE_SECONDS, MongoImport, MongoUnavailable
+from tokenbus.contracts.mongo import (
+    MONGODB_SCHEMES,
+    STALE_SECONDS,
+    MongoImport,
+    MongoUnavailable,
+    target_kind,
+)
 from tokenbus.contracts.profile import Profile
 from tokenbus.contracts.status import RunStatus, StepProgress
 from tokenbus.contracts.text import suggestion
 from tokenbus.portal import Portal
 from tokenbus.project import Project
 
-if TYPE_CHECKING:
-    from tokenbus.consumers.mongo.task import Task
-
+Location = str | os.PathLike[str]
 P = ParamSpec("P")
 T = TypeVar("T")
 log = logging.getLogger("tokenbus")
@@ -45,22 +49,46 @@ _CANCELLED: ContextVar[threading.Event | None] = ContextVar("cancelled", default
 """In a call through `aio`: it is set once the caller no longer waits."""
 
 
-def configure(uri: str, collection: str, to: str, vars: Mapping[str, Any], **given: Any) -> Config:
+def _ends(source: Location, collection: str | None) -> tuple[dict[str, Any], dict[str, str]]:
+    """Give the settings and the connections that name a server or a dump."""
+    named, text = {"collection": collection} if collection else {}, os.fspath(source)
+    if expand(text, "the source").startswith(MONGODB_SCHEMES):
+        return {"connection": "MongoDB", **named}, {"MongoDB": text}
+    if not (path := Path(text).expanduser().absolute()).exists():
+        shown = "the source" if "@" in text else f'"{text}"'  # a mistyped URI may have a password
+        raise UsageError(
+            f"{shown} is no file or folder, and a MongoDB URI begins with mongodb:// or mongodb+srv://"
+        )
+    return {"source": str(path), **named}, {}
+
+
+def configure(
+    uri: Location, collection: str | None, to: Location, vars: Mapping[str, Any], **given: Any
+) -> Config:
     """Refuses what is wrong on its face, before any server is asked."""
-    known = MongoImport.model_fields.keys() - {"connection", "target"}
+    known = MongoImport.model_fields.keys() - {"connection", "source", "target", "topic", "format"}
     if unknown := given.keys() - known:
         raise UsageError(f'an import has no setting "{min(unknown)}"{suggestion(min(unknown), known)}')
+    source, connections = _ends(uri, collection)
+    connections["target"] = os.fspath(to)
+    kind = target_kind(url := expand(connections["target"], "the target"))
+    if kind == "sql" and "://" not in url:
+        raise UsageError(
+            "the target is no URL, such as postgresql://host/db or sqlite:///file.db, "
+            "and no file that ends in .parquet, .bson or .bson.gz"
+        )
     try:
-        settings = MongoImport(connection="MongoDB", target="target", collection=collection, **given)
+        settings = MongoImport(target="target", **source, **given)
+        settings.check_target(kind)
     except ValidationError as error:
         first = error.errors()[0]
         where = [".".join(map(str, first["loc"][:2]))] if first["loc"] else []
         raise UsageError(": ".join([*where, first["msg"].removeprefix("Value error, ")])) from None
-    config = Config(
-        connections={"MongoDB": uri, "target": to}, profiles={NAME: Profile(mongo_import=settings)}
-    )
-    if not config.connection("MongoDB").startswith(("mongodb://", "mongodb+srv://")):
-        raise UsageError("a MongoDB URI begins with mongodb:// or mongodb+srv://")
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    config = Config(connections=connections, profiles={NAME: Profile(mongo_import=settings)})
+    if kind == "duckdb":
+        _refuse_if_open_here(config.connection("target").removeprefix("duckdb:///"))
     if settings.filter or settings.pipeline:
         from tokenbus.consumers.mongo.sources import query
 
@@ -71,15 +99,34 @@ def configure(uri: str, collection: str, to: str, vars: Mapping[str, Any], **giv
     return config
 
 
+def _refuse_if_open_here(file: str) -> None:
+    """Refuse a DuckDB file that the caller has open, since the import's processes would wait for ever."""
+    if any(each.path == os.path.realpath(file) for each in psutil.Process().open_files()):
+        raise UsageError(f"this process has {file} open, and DuckDB lets in only one; close that connection")
+
+
 def _settings(config: Config) -> MongoImport:
     settings = config.profiles[NAME].mongo_import
     assert settings is not None
     return settings
 
 
+def _versions(dump: str) -> list[str]:
+    """Describe the files of a dump, so that a call on a new one does not resume that on the old."""
+    path = Path(dump)
+    files = [path, *path.glob("*"), *path.glob("*/*")] if dump else []
+    dumped = (
+        file for file in files if file.is_file() and (file == path or re.search(r"\.[bj]son", file.name))
+    )
+    return sorted(f"{file} {file.stat().st_size} {file.stat().st_mtime_ns}" for file in dumped)
+
+
 def _home(config: Config, vars: Mapping[str, Any]) -> Path:
     """The same for the same call, also with a new password."""
     urls = [config.redact(config.connection(name)) for name in config.connections]
+    settings = _settings(config)
+    if settings.source or config.target_kind(settings) in ("parquet", "bson"):
+        urls += [str(config.root), *_versions(settings.source)]
     call = variables.to_json([urls, config.profiles[NAME].model_dump(), sorted(vars.items())], "a variable")
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
     return state.absolute() / "tokenbus/imports" / hashlib.sha256(call).hexdigest()[:20]
@@ -119,15 +166,13 @@ def _loads(status: RunStatus) -> StepProgress | None:
     return next((step for step in status.steps if step.name.endswith(".load")), None)
 
 
-def _abandon(project: Project) -> None:
+def _abandon(project: Project, vars: Mapping[str, Any]) -> None:
     """Remove what the run has staged in the target."""
-    from tokenbus.consumers.mongo import runs  # which takes a while to load
+    from tokenbus.consumers.mongo import direct  # which takes a while to load
 
-    target = project.stores.database("target")
-    try:
-        runs.abandon(target, project.stores.ledger.id)
-    finally:
-        target.engine.dispose()
+    config, variable = project.config, partial(variables.lookup, vars)
+    with closing(Portal()) as portal:
+        portal.call(direct.abandon(config, _settings(config), variable, project.stores.ledger.id))
 
 
 def _remove(project: Project, home: Path) -> None:
@@ -151,8 +196,9 @@ def _interrupted(home: Path, status: RunStatus, last_write: float) -> float:
     return when
 
 
-def _drop_stale_progress(config: Config, home: Path) -> None:
+def _drop_stale_progress(config: Config, vars: Mapping[str, Any]) -> None:
     """Give up a run that was interrupted long ago, since its ranges would pass for fresh ones."""
+    home = _home(config, vars)
     folder = _lock(home)
     try:
         # Before the ledger is opened, which writes to it.
@@ -167,19 +213,20 @@ def _drop_stale_progress(config: Config, home: Path) -> None:
                 log.warning(
                     "the same import was interrupted at %s UTC, over an hour ago; starting afresh", when
                 )
-                _abandon(project)
+                _abandon(project, vars)
                 _remove(project, home)
     finally:
         os.close(folder)
 
 
-def _wind_up(project: Project) -> bool:
+def _wind_up(project: Project, vars: Mapping[str, Any]) -> bool:
     """False if the run is to be resumed: it was stopped, or MongoDB broke off after some ranges."""
     status = _status(project)
     if status and status.state == "running":
         return False
     if not status:
         return True
+    is_sql = project.config.target_kind(_settings(project.config)) == "sql"
     if not status.ok:
         loads = _loads(status)
         if (
@@ -189,8 +236,12 @@ def _wind_up(project: Project) -> bool:
         ):
             log.info("the ranges that were loaded are kept; the same call goes on with the rest")
             return False
-        if loads or _settings(project.config).is_pattern:  # else nothing was staged
-            _abandon(project)
+        if loads or _settings(project.config).is_pattern or not is_sql:  # else nothing was staged
+            _abandon(project, vars)
+        return True
+    if not is_sql:
+        if project.config.connection("target").startswith("duckdb:"):  # it has the run's last record
+            _abandon(project, vars)
         return True
     target = project.stores.database("target")
     try:
@@ -202,11 +253,11 @@ def _wind_up(project: Project) -> bool:
 
 def carry_out(config: Config, vars: Mapping[str, Any], run: Callable[[Project], RunStatus]) -> RunStatus:
     """`run` runs `NAME` with the id `NAME`, which resumes what a crash has left, or raises."""
-    _drop_stale_progress(config, _home(config, vars))
+    _drop_stale_progress(config, vars)
     with _opened(config, vars) as (project, resumed):
         status = run(project)
     # A sync that was resumed has yet to apply what has changed since the earlier call.
-    is_behind = _settings(config).mode == "sync" and not _settings(config).full
+    is_behind = _settings(config).mode == "sync" and not (_settings(config).full or _settings(config).source)
     if not resumed or (status.summaries[-1]["published"] and not is_behind):
         return status
     log.info("that was the end of the earlier call; %s", "catching up" if is_behind else "importing afresh")
@@ -228,7 +279,7 @@ def _opened(config: Config, vars: Mapping[str, Any]) -> Iterator[tuple[Project, 
                 yield project, bool(status)
             finally:
                 with suppress(TokenbusError):  # then the next call finds the run, and cleans up
-                    if _wind_up(project):
+                    if _wind_up(project, vars):
                         _remove(project, home)
     finally:
         os.close(folder)
@@ -242,37 +293,18 @@ def _redacted(config: Config) -> Iterator[None]:
         raise (UsageError if error.exit_status == 2 else TokenbusError)(config.redact(str(error))) from None
 
 
-def _look(config: Config, vars: Mapping[str, Any], look: Callable[["Task"], Awaitable[T]]) -> T:
-    """Do something that only reads, and so needs no project."""
-    from tokenbus.consumers.mongo.sources import server
-    from tokenbus.consumers.mongo.task import Task
-
-    async def work() -> T:
-        what = 'the connection "target"'
-        database = connect(config.connection("target"), what)
-        with tempfile.TemporaryDirectory() as folder:
-            if database.engine.name == "sqlite" and not Path(str(database.engine.url.database)).exists():
-                database = connect(f"sqlite:///{folder}/empty.db", what)  # opening the file would create it
-            try:
-                return await look(Task(config, _settings(config), partial(variables.lookup, vars), database))
-            finally:
-                server.disconnect()
-                database.engine.dispose()
+def preview(config: Config, vars: Mapping[str, Any]) -> dict[str, Any]:
+    from tokenbus.consumers.mongo import direct
 
     with closing(Portal()) as portal, _redacted(config):
-        return portal.call(work())
-
-
-def preview(config: Config, vars: Mapping[str, Any]) -> dict[str, Any]:
-    from tokenbus.consumers.mongo.preview import preview
-
-    return _look(config, vars, preview)
+        return portal.call(direct.dry_run(config, _settings(config), partial(variables.lookup, vars)))
 
 
 def compare(config: Config, vars: Mapping[str, Any]) -> dict[str, Any]:
-    from tokenbus.consumers.mongo.verifying import verify
+    from tokenbus.consumers.mongo import direct
 
-    return _look(config, vars, verify)
+    with closing(Portal()) as portal, _redacted(config):
+        return portal.call(direct.compare(config, _settings(config), partial(variables.lookup, vars)))
 
 
 async def keep_following(config: Config, vars: Mapping[str, Any]) -> None:
@@ -287,7 +319,7 @@ def implied(settings: Mapping[str, Any], *, dry_run: bool, verify: bool, follow:
     """The settings, with the mode that following implies. Refuses a call that asks for two things."""
     if dry_run + verify + follow > 1:
         raise UsageError("a dry run, verify and follow exclude each other")
-    return {"mode": "sync", **settings} if follow else dict(settings)
+    return {"mode": "sync", **settings, "follow": True} if follow else dict(settings)
 
 
 class _Blocking(Generic[P, T]):
@@ -326,10 +358,10 @@ async def _follow_until(cancelled: threading.Event | None, config: Config, vars:
 
 @_Blocking
 def import_collection(
-    uri: str,
-    collection: str,
+    uri: Location,
+    collection: str | None = None,
     *,
-    to: str,
+    to: Location,
     vars: Mapping[str, Any] | None = None,
     processes: int | None = None,
     dry_run: bool = False,
@@ -338,7 +370,7 @@ def import_collection(
     observer: Observer | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Import a collection into the database at the URL `to`. `settings` are those of `MongoImport`.
+    """Import a server's collection, or a dump, into a database or a file. `settings` are `MongoImport`'s.
 
     Gives the summary, or raises a TokenbusError and leaves the table as it was. The same call resumes
     within an hour of a crash. A dry run writes nothing, and gives the query, the columns and the plan.

@@ -3,9 +3,9 @@
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import IO, Any, BinaryIO
+from typing import IO, Any, BinaryIO, TypeVar
 
 from msgspec import json
 
@@ -26,6 +26,8 @@ from tokenbus.producers.files.content import Sheet
 from tokenbus.producers.files.filenames import filename_header
 from tokenbus.producers.routes import Origin
 from tokenbus.producers.spool import TokenList
+
+T = TypeVar("T")
 
 _READ_AHEAD = 200
 _CACHED_FANOUTS, _CACHED_BYTES = 2000, 16 * 1024 * 1024
@@ -77,6 +79,11 @@ class Context:
         """Give the fan-out that sent the message."""
         return self.cache.fanout(message.fanout, self._messages) if message.fanout else None
 
+    def cutter(self, message: Message) -> FanOut | None:
+        """Give the fan-out, if that has given the job only a part of the stored file."""
+        source = self.source(message) if message.payload else None
+        return source if source and (source.form == "chunks" or source.has_members) else None
+
     @property
     def replay(self) -> FanOut | None:
         return self.cache.fanout(self.partition.replay) if self.partition.replay else None
@@ -107,6 +114,28 @@ class StepView:
         """A handler sets it to False when its routes are not to run."""
         self.results: dict[str, Any] | None = None
         """A finalizer sets it to the variables for its root's `on_complete`, in place of earlier ones."""
+        self.calls_payload: str | None = None
+        """A stored file for the calls of a route that has a finalizer. Those get no other payload."""
+
+    @property
+    def stores(self) -> Stores:
+        return self._context.stores
+
+    @property
+    def stored_payload(self) -> str | None:
+        """The name of the job's payload, if that is a whole file in the payload store."""
+        return None if self._context.cutter(self._message) else self._message.payload
+
+    @property
+    def is_published_directly(self) -> bool:
+        """Whether `run` or `publish` has sent the job to its profile, rather than a route or a topic."""
+        source = self._context.source(self._message)
+        return bool(source and not source.caller and source.target.group == self._context.partition.group)
+
+    @contextmanager
+    def new_calls_payload(self) -> Iterator[BinaryIO]:
+        with self.stores.new_file("payload", self.origin.job) as (self.calls_payload, sink):
+            yield sink
 
     def new_sheet(self, binary: bool) -> IO[Any]:
         file = scratch(self.config)
@@ -252,3 +281,12 @@ class StepView:
 
     def summary(self, facts: dict[str, Any]) -> None:
         self._ledger.note(self.origin.run, self.origin.job, "summary", json.encode(facts).decode())
+
+    def record(self, name: str, value: Any) -> None:
+        """Store a value at once, for later attempts and for the run's other jobs."""
+        self._ledger.note(self.origin.run, name, "record", json.encode(value).decode())
+
+    def records(self, prefix: str, type_: type[T]) -> dict[str, T]:
+        """Give the run's records whose names begin so, by the rest of their names, oldest first."""
+        found = self._ledger.notes_under(self.origin.run, prefix)
+        return {name: json.decode(body, type=type_) for name, body in found.items()}

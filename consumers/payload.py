@@ -71,9 +71,7 @@ class Payload:
             yield from Table(stream, step.encoding, options, token, dialect).rows()
 
     def _cutter(self) -> FanOut | None:
-        """Give the fan-out, if that has given the job only a part of the stored file."""
-        source = self._context.source(self._message) if self._message.payload else None
-        return source if source and (source.form == "chunks" or source.has_members) else None
+        return self._context.cutter(self._message)
 
     def _is_chunk(self) -> bool:
         source = self._context.source(self._message) if self._message.payload else None

@@ -13,6 +13,7 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from tokenbus.contracts.errors import UsageError
 from tokenbus.contracts.kafka import Kafka
+from tokenbus.contracts.mongo import MongoImport, TargetKind, target_kind
 from tokenbus.contracts.mongo_steps import import_steps
 from tokenbus.contracts.profile import TOPIC, FinalizedRoute, Name, Profile, Settings, Step
 from tokenbus.contracts.redaction import Redactor
@@ -63,7 +64,7 @@ class Config(Settings):
     kafka: Kafka = Field(default_factory=Kafka)
     """Partitions, replication, TLS and SASL."""
     connections: dict[str, str] = Field(default={}, repr=False)
-    """Database URLs by name."""
+    """Database URLs by name. An import's target may also be a file's path."""
     profiles: dict[Name, Profile] = Field(default={})
     """The steps of the project."""
 
@@ -94,12 +95,15 @@ class Config(Settings):
 
     def _url(self, value: str, setting: str) -> str:
         url = expand(value, setting)
-        if match := re.fullmatch(r"sqlite:///([^/].*)", url):
-            return f"sqlite:///{self.root / match[1]}"
+        if match := re.fullmatch(r"(sqlite|duckdb):///([^/].*)", url):
+            return f"{match[1]}:///{self.root / match[2]}"
         return url
 
     def connection(self, name: str) -> str:
         return self._url(self.connections[name], f'the connection "{name}"')
+
+    def target_kind(self, settings: MongoImport) -> TargetKind:
+        return "topic" if settings.topic else target_kind(expand(self.connections[settings.target], None))
 
     @property
     def bus_url(self) -> str:
@@ -143,8 +147,8 @@ class Config(Settings):
                 **{**dict(profile), "name": name, "owner": name, "topic": topic, "alert": alert, **changes}
             )
 
-        if profile.mongo_import:
-            yield from import_steps(profile.mongo_import, name, topic, step)
+        if settings := profile.mongo_import:
+            yield from import_steps(settings, self.target_kind(settings), name, topic, step)
         else:
             connections = [profile.transaction] if profile.transaction else []
             yield step(connections=connections, has_results=name in self._kept_results)
@@ -226,9 +230,8 @@ class Config(Settings):
                 raise ValueError(f'the profiles "{other}" and "{name}" have the same group')
             self._known(profile.alert, f"{where}.alert", "profile", self.profiles)
             self._known(profile.transaction, f"{where}.transaction", "connection", self.connections)
-            for setting in ("connection", "target") if profile.mongo_import else ():
-                value = getattr(profile.mongo_import, setting)
-                self._known(value, f"{where}.mongo_import.{setting}", "connection", self.connections)
+            if profile.mongo_import:
+                self._check_import(profile.mongo_import, f"{where}.mongo_import")
             for number, route in enumerate(profile.routes, 1):
                 for setting in ("target", "on_complete"):
                     value = getattr(route, setting)
@@ -240,6 +243,16 @@ class Config(Settings):
             cycle = " → ".join(reversed(error.args[1]))
             raise ValueError(f"the synchronous routes {cycle} would wait for each other for ever") from None
         return self
+
+    def _check_import(self, settings: MongoImport, where: str) -> None:
+        for setting in ("connection", "target"):
+            self._known(
+                getattr(settings, setting) or None, f"{where}.{setting}", "connection", self.connections
+            )
+        try:
+            settings.check_target(self.target_kind(settings))
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}") from None
 
     @staticmethod
     def _known(name: str | None, where: str, kind: str, known: Iterable[str]) -> None:

@@ -1,6 +1,7 @@
 """The settings of a MongoDB import, as `[profiles.NAME.mongo_import]` holds them."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
@@ -10,10 +11,28 @@ from tokenbus.contracts.errors import TokenbusError
 
 ColumnType = Literal["text", "integer", "float", "decimal", "boolean", "timestamp", "uuid", "binary", "json"]
 Mode = Literal["replace", "append", "upsert", "sync", "replace_where"]
+TargetKind = Literal["sql", "duckdb", "parquet", "bson", "mongodb", "topic"]
 FieldPath = Annotated[str, StringConstraints(min_length=1)]
 
 STALE_SECONDS = 3600
 """How long an import may stand still before the ranges that it has read count as old."""
+
+ABANDONED_SECONDS = 30 * 86_400
+"""The age at which what a run has staged is removed, if its ledger cannot be asked."""
+PAYLOAD = "payload"
+"""As `source`: the dump is the job's payload."""
+MONGODB_SCHEMES = ("mongodb://", "mongodb+srv://")
+
+_SHAPING = ("columns", "exclude", "hash", "flatten", "explode", "names", "misfits", "jsonb")
+_OF_TABLES = ("columns", "flatten", "explode", "names", "misfits", "jsonb", "incremental", "deletes")
+# For each kind of target but SQL: what to call it, its modes, and the settings that it refuses.
+_TAKES: dict[TargetKind, tuple[str, tuple[Mode, ...], tuple[str, ...]]] = {
+    "duckdb": ("DuckDB", ("replace", "append", "upsert"), ()),
+    "parquet": ("a Parquet file", ("replace",), ("explode", "table")),
+    "bson": ("a BSON file, which gets each document's very bytes,", ("replace",), (*_SHAPING, "table")),
+    "mongodb": ("MongoDB, which gets each document's very bytes,", ("replace",), _SHAPING),
+    "topic": ("a topic", ("append", "sync"), (*_OF_TABLES, "table")),
+}
 
 _STRICT = ConfigDict(
     extra="forbid",
@@ -36,6 +55,17 @@ class MongoUnavailable(TokenbusError):
         return cls.UNREACHABLE in failure or cls.BROKE_OFF in failure
 
 
+def target_kind(url: str) -> TargetKind:
+    """Tell what kind of target a URL or a file's path names."""
+    if url.startswith(MONGODB_SCHEMES):
+        return "mongodb"
+    if url.startswith("duckdb:"):
+        return "duckdb"
+    if "://" not in url and url.lower().endswith(".parquet"):
+        return "parquet"
+    return "bson" if "://" not in url and url.lower().endswith((".bson", ".bson.gz")) else "sql"
+
+
 def name_matches(pattern: str, name: str) -> bool:
     """Tell whether a field's name fits a pattern, in which `*` stands for any text."""
     if "*" not in pattern:
@@ -55,18 +85,24 @@ class DeclaredColumn(BaseModel):
 
 
 class MongoImport(BaseModel):
-    """Imports a MongoDB collection into a SQL table, one row per document."""
+    """Imports MongoDB collections, or a dump of them, into tables, files, collections or a topic."""
 
     model_config = _STRICT
 
-    connection: str
+    connection: str = ""
     """The MongoDB server: a name in [connections]."""
+    source: str = ""
+    """In place of a server: "payload", or the path of what mongodump or mongoexport has written."""
     database: str | None = Field(default=None, min_length=1)
-    """Default: the database that the connection names."""
-    collection: str = Field(min_length=1)
-    """The collection or view to read, or a pattern with `*`. It may hold `{name}` variables."""
-    target: str
-    """The SQL database: a name in [connections]."""
+    """Default: the database that the connection names, or the dump's only one."""
+    collection: str = Field(default="*", min_length=1)
+    """The collection or view, or a pattern with `*`. It may hold `{name}` variables. A server needs it."""
+    target: str = ""
+    """The database or the file to fill: a name in [connections]."""
+    topic: str = ""
+    """In place of a target: the topic that gets an event for each document. It may hold variables."""
+    format: Literal["json", "bson"] = "json"
+    """Whether a topic's events are relaxed Extended JSON, or each document's very bytes."""
     table: str | None = Field(default=None, min_length=1)
     """`table` or `schema.table`. It may hold `{collection}` and other variables. Default: `{collection}`."""
     filter: str | None = None
@@ -116,10 +152,46 @@ class MongoImport(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _incremental_upserts(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("incremental"):
-            return {"mode": "upsert", **data}
+    def _with_implied_mode(cls, data: Any) -> Any:
+        if isinstance(data, dict) and (data.get("topic") or data.get("incremental")):
+            return {"mode": "append" if data.get("topic") else "upsert", **data}
         return data
+
+    @model_validator(mode="after")
+    def _has_both_ends(self) -> Self:
+        if bool(self.connection) == bool(self.source):
+            raise ValueError('an import reads either a connection or a source, such as source = "payload"')
+        if bool(self.target) == bool(self.topic):
+            raise ValueError("an import fills either a target or a topic")
+        if self.connection and "collection" not in self.model_fields_set:
+            raise ValueError('an import from a server needs a collection, or "*" for all')
+        if self.source:
+            self._refuse(
+                ("filter", "pipeline", "incremental", "time_limit", "follow"), "a dump has no server, so it"
+            )
+        if self.topic:
+            self.check_target("topic")
+        else:
+            self._refuse(("format",), "an import that has no topic")
+        if self.format == "bson":
+            self._refuse(_SHAPING, 'format = "bson" copies bytes, so it')
+        if self.topic and self.mode == "sync":
+            self._refuse(("filter", "limit", "source"), "a sync to a topic")
+        return self
+
+    def check_target(self, kind: TargetKind) -> None:
+        """Raise a ValueError for a mode or a setting that this kind of target does not take."""
+        if kind == "sql":
+            return
+        what, modes, refused = _TAKES[kind]
+        self._refuse(refused, what)
+        if self.mode not in modes:
+            raise ValueError(f'{what} takes the mode {" or ".join(modes)}, not "{self.mode}"')
+
+    def _refuse(self, settings: Iterable[str], what: str) -> None:
+        for name in settings:
+            if getattr(self, name) != type(self).model_fields[name].get_default(call_default_factory=True):
+                raise ValueError(f"{what} takes no {name}")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -135,7 +207,7 @@ class MongoImport(BaseModel):
             raise ValueError('follow is a setting of mode = "sync"')
         if self.mode == "replace_where" and (self.pipeline or self.limit or not self.filter):
             raise ValueError('mode = "replace_where" needs a filter, and takes no pipeline or limit')
-        if self.is_pattern and self.table and "{collection}" not in self.table:
+        if self.is_pattern and self.connection and self.table and "{collection}" not in self.table:
             raise ValueError("a pattern fills one table for each collection, so table needs {collection}")
         return self
 

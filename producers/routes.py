@@ -63,7 +63,7 @@ class Origin:
 
 
 class Preparation:
-    """Makes the plan of one job."""
+    """Makes the plan of one job. `calls_payload` is the stored file for a route that has a finalizer."""
 
     def __init__(
         self,
@@ -73,7 +73,9 @@ class Preparation:
         received: Received,
         values: dict[str, Any],
         sheets: Sequence[Sheet],
+        calls_payload: str | None,
     ) -> None:
+        self._calls_payload = calls_payload
         self._stores, self._step, self._origin, self._config = stores, step, origin, stores.config
         self._received, self._values, self._sheets = received, values, sheets
         self._spools: dict[tuple[str, str], Spool | DataError] = {}
@@ -202,7 +204,9 @@ class Preparation:
             raise found
         else:
             spooled = found
-            if not fanout.tombstone and not isinstance(route, FinalizedRoute):
+            if isinstance(route, FinalizedRoute):
+                fanout.payload = self._calls_payload
+            elif not fanout.tombstone:
                 fanout.payload = self._content.payload(route, sheets, encoding)
         if name not in self._lists:
             self._lists[name] = spooled.listed()
@@ -273,6 +277,7 @@ class Preparation:
             root=None,
             form="single",
             total=1,
+            payload=None,
             list_id=None,
             outbox=None,
             spool=None,

@@ -66,13 +66,24 @@ def _follow(work: Coroutine[Any, Any, None]) -> None:
 
 
 def import_command(
-    uri: Annotated[str, typer.Argument(metavar="URI", help="mongodb://… or mongodb+srv://…")],
-    collection: Annotated[
-        str, typer.Argument(metavar="COLLECTION", help="A collection, a view, or a pattern with *.")
+    uri: Annotated[
+        str,
+        typer.Argument(metavar="SOURCE", help="mongodb://…, or what mongodump or mongoexport has written."),
     ],
-    to: Annotated[str, _option("URL", "sqlite:///FILE, postgresql://…, mysql://… or mariadb://…")],
+    to: Annotated[
+        str,
+        _option(
+            "TARGET",
+            "sqlite:///FILE, postgresql://…, mysql://…, duckdb:///FILE, mongodb://…, "
+            "FILE.parquet, FILE.bson or FILE.bson.gz",
+        ),
+    ],
+    collection: Annotated[
+        str | None,
+        typer.Argument(metavar="COLLECTION", help="A collection, a view, or a pattern with *. [a dump: all]"),
+    ] = None,
     table: Annotated[str | None, _option("[SCHEMA.]NAME", "Default: the collection's name.")] = None,
-    database: Annotated[str | None, _option("NAME", "Default: the one that the URI names.")] = None,
+    database: Annotated[str | None, _option("NAME", "Default: the URI's, or the dump's only one.")] = None,
     filter: Annotated[str | None, _option("JSON", "A filter, with {name} for a variable.")] = None,
     pipeline: Annotated[str | None, _option("JSON", "Aggregation stages, in place of a filter.")] = None,
     limit: Annotated[int | None, _option("N", "The most documents to import. [all]")] = None,
@@ -111,7 +122,7 @@ def import_command(
     ] = False,
     verify: Annotated[bool, _flag("--verify", "Compare the table with the source; write nothing.")] = False,
 ) -> None:
-    """Import a MongoDB collection into a SQL table. Within an hour of a crash, the same command resumes.
+    """Import, back up or restore MongoDB. Within an hour of a crash, the same command resumes.
 
     Example: tokenbus import mongodb://localhost/shop orders --to sqlite:///shop.db
     """
@@ -124,14 +135,18 @@ def import_command(
     with starting_up():
         from tokenbus import importing
         from tokenbus.backends import sql
-        from tokenbus.contracts.mongo import MongoImport
+        from tokenbus.contracts.config import expand
+        from tokenbus.contracts.mongo import MongoImport, target_kind
+        from tokenbus.contracts.mongo_steps import handlers_module
 
         with suppress(UsageError):  # which comes again, in its turn
             sql.connect(to)  # loads the driver once for all processes, and connects to nothing
-    with launch.head_start(0 if dry_run or verify or follow else processes, mongo.STEPS):
+    handlers = handlers_module(target_kind(expand(to, None)))
+    with launch.head_start(0 if dry_run or verify or follow else processes, handlers):
         settings = {name: flags[name] for name in MongoImport.model_fields if flags.get(name) is not None}
         settings = importing.implied(settings, dry_run=dry_run, verify=verify, follow=follow)
-        config = importing.configure(uri, to=to, vars=variables, columns=columns, **settings)
+        settings.pop("collection", None)
+        config = importing.configure(uri, collection, to, variables, columns=columns, **settings)
         if dry_run:
             output.result(importing.preview(config, variables)["text"])
         elif verify:

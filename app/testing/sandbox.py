@@ -13,6 +13,7 @@ from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import UsageError, as_seconds
 from tokenbus.contracts.functions import reference_to
 from tokenbus.contracts.messages import Message
+from tokenbus.contracts.mongo import target_kind
 from tokenbus.contracts.profile import Profile, Step
 from tokenbus.producers.replay import Span
 from tokenbus.producers.sources.outbox_table import OutboxTable
@@ -55,8 +56,10 @@ class Sandbox(Project):
         self._folder = tempfile.TemporaryDirectory(prefix="tokenbus-")
         home = Path(self._folder.name)
         for number, (name, url) in enumerate(config.connections.items()):
-            if url.startswith("sqlite:"):
-                given.setdefault(name, f"sqlite:///{home}/connection-{number}.db")
+            if url.startswith(("sqlite:", "duckdb:")):
+                given.setdefault(name, f"{url.partition(':')[0]}:///{home}/connection-{number}.db")
+            elif target_kind(url) in ("parquet", "bson"):
+                given.setdefault(name, f"{home}/connection-{number}/{Path(url).name}")
         self._real = config.connections.keys() - given.keys()
         sandboxed = _SandboxConfig(
             namespace=config.namespace,

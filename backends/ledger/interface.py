@@ -179,6 +179,7 @@ class Ledger:
     results = _Operation(LOOKUP, results.page)
     append_logs = _Operation(UNLOCKED, logs.append, lambda *_: logs.LOCK)
     note = _Operation(UNLOCKED, runs.note)
+    notes_under = _Operation(LOOKUP, runs.notes_under)
 
     # Workers.
     join = _Operation(SHARED, workers.join)

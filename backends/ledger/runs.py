@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from sqlalchemy import ColumnElement, and_, select, update
+from sqlalchemy import ColumnElement, and_, func, select, update
 
 from tokenbus.backends.ledger.tables import FANOUTS, NOTES, RUNS
 from tokenbus.backends.ledger.transaction import P, Tx, among
@@ -48,3 +48,17 @@ def cancelled(tx: Tx, runs: Iterable[str]) -> set[str]:
 def note(tx: Tx, run: str, note_id: str, kind: str, body: str) -> None:
     row = {"run": run, "id": note_id, "kind": kind, "body": body, "written": tx.now}
     tx.upsert(NOTES, [row], replacing=("body",))
+
+
+def notes_under(tx: Tx, run: str, prefix: str) -> dict[str, str]:
+    """Give the bodies of a run's notes whose ids begin so, by the rest of their ids, oldest first."""
+    rows = tx.all(
+        lambda: (
+            select(NOTES.c.id, NOTES.c.body)
+            .where(NOTES.c.run == P.run, func.substr(NOTES.c.id, 1, func.length(P.prefix)) == P.prefix)
+            .order_by(NOTES.c.written)
+        ),
+        run=run,
+        prefix=prefix,
+    )
+    return {row.id.removeprefix(prefix): row.body for row in rows}

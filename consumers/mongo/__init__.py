@@ -1,12 +1,10 @@
 """The MongoDB import.
 
-`sources` give raw BSON, `decode` reads it, `schema` finds columns for it, and `targets` write the rows.
-The modules here put those together; start at `steps`.
+`sources` and `dumps` give raw BSON. For tables, `decode` reads it, `schema` finds columns for it, and
+`targets` write the rows; start at `steps`. `copies` and `topics` have the steps for the other targets.
 """
 
 from tokenbus.backends import host
-
-STEPS = f"{__name__}.steps"
 
 
 def default_processes(target: str) -> int:

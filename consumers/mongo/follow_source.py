@@ -8,6 +8,8 @@ from functools import partial
 
 from tokenbus.backends.stores import Stores
 from tokenbus.consumers.mongo.following import Follower
+from tokenbus.consumers.mongo.reading import Reading
+from tokenbus.consumers.mongo.topics.following import TopicFollower
 from tokenbus.contracts import limits
 from tokenbus.contracts.errors import DataError, TokenbusError
 from tokenbus.contracts.profile import Step
@@ -52,9 +54,13 @@ class FollowSource(Source):
     async def _follow(self, on_progress: Callable[[], None]) -> None:
         config, ledger, settings = self._stores.config, self._stores.ledger, self._step.mongo_import
         assert settings
-        follower = Follower(
-            config, settings, partial(lookup, {}), f"{ledger.id} {self.name}", self._read_in_full
-        )
+        follower: Follower | TopicFollower
+        if settings.topic:
+            reading = Reading(config, settings, partial(lookup, {}))
+            follower = TopicFollower(self._stores, reading, self._read_in_full)
+        else:
+            name = f"{ledger.id} {self.name}"
+            follower = Follower(config, settings, partial(lookup, {}), name, self._read_in_full)
         following = asyncio.create_task(follower.run())
         try:
             while not (await asyncio.wait([following], timeout=_REPORT_SECONDS))[0]:

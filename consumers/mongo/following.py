@@ -2,19 +2,16 @@
 
 import asyncio
 import logging
-import threading
 import time
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from tokenbus.backends.sql import connect
 from tokenbus.consumers.mongo import runs, standalone
+from tokenbus.consumers.mongo.own_loop import in_own_loop
 from tokenbus.consumers.mongo.preparing import claim, collections_of
 from tokenbus.consumers.mongo.runs import Caller
-from tokenbus.consumers.mongo.sources import server
 from tokenbus.consumers.mongo.sources.changes import Changes, why_not_streamed, why_refused
 from tokenbus.consumers.mongo.sources.query import Lookup
 from tokenbus.consumers.mongo.sources.server import Refusal
@@ -29,7 +26,6 @@ from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import DataError, OutageError, TokenbusError, UsageError
 from tokenbus.contracts.mongo import MongoImport, MongoUnavailable
 
-T = TypeVar("T")
 log = logging.getLogger("tokenbus")
 
 _WAIT_SECONDS = 1  # for a change, before the server gives an empty batch
@@ -37,36 +33,6 @@ _BATCH_SECONDS = 0.2  # at least, from one batch to the next, so that a steady t
 _STORE_SECONDS = 10
 _LIST_SECONDS = 30  # a collection with no documents shows in no event
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 2, 600
-
-
-async def _in_own_loop(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    """Run a coroutine that blocks on SQL in a thread of its own. Cancelling it waits until it has ended."""
-    started: Future[asyncio.Task[Any]] = Future()
-    ended: Future[T] = Future()
-
-    async def main() -> T:
-        if task := asyncio.current_task():
-            started.set_result(task)
-        try:
-            return await work()
-        finally:
-            server.disconnect()
-
-    def run() -> None:
-        try:
-            ended.set_result(asyncio.run(main()))
-        except BaseException as error:
-            ended.set_exception(error)
-
-    threading.Thread(target=run, name="tokenbus-follow", daemon=True).start()
-    result = asyncio.wrap_future(ended)
-    try:
-        return await asyncio.shield(result)
-    except asyncio.CancelledError:
-        with suppress(RuntimeError):  # its loop has just closed
-            started.result().get_loop().call_soon_threadsafe(started.result().cancel)
-        await asyncio.gather(result, return_exceptions=True)
-        raise
 
 
 def _task(config: Config, settings: MongoImport, variable: Lookup) -> Task:
@@ -131,7 +97,7 @@ class Follower:
     async def run(self) -> None:
         """Follow until cancelled. It waits out an outage, and raises if its only collection fails."""
         try:
-            await _in_own_loop(self._follow)
+            await in_own_loop(self._follow)
         finally:
             self._task.database.engine.dispose()
 
@@ -274,7 +240,7 @@ class Follower:
                 task, caller, names, self._warn, self._ended, full=is_full, checks_paths=is_all
             )
 
-        self._reader = asyncio.create_task(_in_own_loop(read))
+        self._reader = asyncio.create_task(in_own_loop(read))
 
     def _collect(self, caller: Caller, reader: asyncio.Task[dict[str, TokenbusError]]) -> None:
         names, self._reading, self._reader = self._reading, set(), None

@@ -6,21 +6,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Protocol
 
 from tokenbus.consumers.mongo.decode.paths import Path
 from tokenbus.consumers.mongo.decode.raw import unpack
 from tokenbus.consumers.mongo.decode.rows import Encoder
-from tokenbus.consumers.mongo.decode.scan import BATCH_BYTES, Batch, batches_in
+from tokenbus.consumers.mongo.decode.scan import BATCH_BYTES, Batch
 from tokenbus.consumers.mongo.decode.shaper import Shaper
+from tokenbus.consumers.mongo.reading import hash_key
 from tokenbus.consumers.mongo.schema.shaping import fingerprint, path_of
-from tokenbus.consumers.mongo.sources import ranges, shards
-from tokenbus.consumers.mongo.sources.changes import just_before
 from tokenbus.consumers.mongo.sources.query import Query
+from tokenbus.consumers.mongo.sources.reader import Reader, ServerReader
 from tokenbus.consumers.mongo.sources.server import Source
-from tokenbus.consumers.mongo.targets.base import Rows, Target
-from tokenbus.consumers.mongo.targets.catalog import Catalog
-from tokenbus.consumers.mongo.targets.state import Loaded, Part, Plan, Position, Run
-from tokenbus.consumers.mongo.task import hash_key
+from tokenbus.consumers.mongo.targets.base import Rows, Table, Target
+from tokenbus.consumers.mongo.targets.state import Loaded, Part, Plan, Run
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import DataError
 from tokenbus.contracts.mongo import MongoImport
@@ -44,15 +43,6 @@ class Stager:
     @property
     def loaded(self) -> Loaded:
         return Loaded(self.part.id, self.staged, self.aside, self._encoder.tally)
-
-
-async def require_same_collection(source: Source, position: Position) -> None:
-    """A collection that was dropped reads like one whose documents were all deleted."""
-    if await source.uuid() != position.uuid:
-        raise DataError(
-            f'the collection "{source.name}" was dropped or replaced, so its table stays as it was; '
-            "to make the table equal to what is there now, sync once with --full, or full = true"
-        )
 
 
 @contextmanager
@@ -81,60 +71,57 @@ def _shaper(plan: Plan, settings: MongoImport) -> Shaper:
     return Shaper(shaping, key, map(path_of, plan.children))
 
 
-class RangeLoader:
-    """Loads a range in the catalog's open transaction. `job` tells it from the plan's other ranges."""
+class Staging(Protocol):
+    """Where a load puts its range: the catalog in an open transaction, or what stands in for it."""
 
-    def __init__(self, config: Config, settings: MongoImport, catalog: Catalog, plan: Plan, job: str) -> None:
-        self._catalog, self._plan, self._job = catalog, plan, job
-        run, part, target = plan.run, plan.part, type(catalog.target)
-        url, is_private = config.connection(settings.connection), bool(run.shaping.concealed)
-        self._source = Source(url, plan.database, plan.collection, part.time_limit, is_private)
+    @property
+    def target_type(self) -> type[Target]: ...
+
+    def write(self, table: Table, rows: Rows) -> None: ...
+
+    def set_aside(self, run: Run, part: str, job: str, number: int, documents: bytes) -> None: ...
+
+    def save_load(self, run: Run, job: str, loaded: Loaded, seconds: float) -> None: ...
+
+
+def server_reader(config: Config, settings: MongoImport, plan: Plan, spent: float) -> ServerReader:
+    """Give the reader for a plan's ranges, on which MongoDB has so far spent so many seconds."""
+    part, url = plan.part, config.connection(settings.connection)
+    source = Source(url, plan.database, plan.collection, part.time_limit, bool(plan.run.shaping.concealed))
+    source.spent = spent
+    position = (part.position.token, part.position.uuid) if part.position else None
+    ids_within = Query(**unpack(plan.ids_within)) if plan.ids_within else None
+    return ServerReader(source, Query(**unpack(plan.query)), plan.batch_size, position, ids_within)
+
+
+class RangeLoader:
+    """`job` tells its range from the plan's other ones."""
+
+    def __init__(self, settings: MongoImport, staging: Staging, plan: Plan, job: str) -> None:
+        self._staging, self._job = staging, job
+        run, target = plan.run, staging.target_type
         self._shaper = _shaper(plan, settings)
-        self._stagers: dict[Path, Stager] = {(): Stager(target, run, part)}
+        self._stagers: dict[Path, Stager] = {(): Stager(target, run, plan.part)}
         for label, child in plan.children.items():
             self._stagers[path_of(label)] = Stager(target, run.child(label), child)
-        self._shared_id: str | None = None
 
-    async def load(self, token: ranges.Token, count: Callable[[int], None]) -> None:
-        catalog, source, run, part = self._catalog, self._source, self._plan.run, self._plan.part
-        if part.time_limit:
-            await source.connect()
-            source.spent = catalog.seconds(run, part.id)
-        if part.position:
-            source.read_after(max(await source.cluster_time(), just_before(part.position.token)))
-        spent, began = source.spent, time.time()
-        await self._read(token, count)
-        main = self._stagers[()]
-        if part.position:
-            await require_same_collection(source, part.position)
-        # A collection that was dropped since the plan reads like an empty one.
-        elif not main.staged + main.aside and await source.kind() is None:
-            raise DataError(f'the collection "{source.name}" was dropped during the import')
-        for stager in self._stagers.values():
-            loaded = replace(stager.loaded, shared_id=self._shared_id, reading=(began, time.time()))
-            catalog.save_load(stager.run, self._job, loaded, source.spent - spent)
-
-    async def _read(self, token: ranges.Token, count: Callable[[int], None]) -> None:
-        plan, source = self._plan, self._source
-        ids_within = Query(**unpack(plan.ids_within)) if plan.ids_within else None
+    async def load(self, reader: Reader, token: object, count: Callable[[int], None]) -> None:
+        staging, began = self._staging, time.time()
 
         def write(encoded: list[tuple[Stager, int, Rows, bytes]], documents: int) -> None:
             for stager, first_misfit, rows, misfits in encoded:
-                self._catalog.target.write(stager.table, rows)
-                self._catalog.set_aside(stager.run, stager.part.id, self._job, first_misfit, misfits)
+                staging.write(stager.table, rows)
+                staging.set_aside(stager.run, stager.part.id, self._job, first_misfit, misfits)
             count(documents)
 
         with _one_behind() as hand_over:
-            for query in ranges.queries(Query(**unpack(plan.query)), token):
-                async with aclosing(source.batches(query, plan.batch_size)) as batches:
-                    async for raw in batches:
-                        for batch in batches_in(raw):
-                            hand_over(partial(write, self._encode(batch), len(batch)), len(raw))
-                            if ids_within:
-                                self._shared_id = (
-                                    await shards.shared_id(source, ids_within, batch) or self._shared_id
-                                )
-                            del batch  # before the next, which may be as large
+            async with aclosing(reader.batches(token)) as batches:
+                async for batch in batches:
+                    hand_over(partial(write, self._encode(batch), len(batch)), batch.size)
+                    del batch  # before the next, which may be as large
+        for stager in self._stagers.values():
+            loaded = replace(stager.loaded, shared_id=reader.shared_id, reading=(began, time.time()))
+            staging.save_load(stager.run, self._job, loaded, reader.seconds)
 
     def _encode(self, batch: Batch) -> list[tuple[Stager, int, Rows, bytes]]:
         """For each table: how many documents it has set aside so far, its new rows, and its new misfits."""

@@ -1,17 +1,22 @@
 """Decides what an import reads, and into which tables and columns. Nothing here writes."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import AsyncGenerator, Collection, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tokenbus.consumers.mongo.decode.paths import Path, Search, rules_of
 from tokenbus.consumers.mongo.decode.raw import pack
 from tokenbus.consumers.mongo.decode.scan import ARRAY, BATCH_BYTES, DOCUMENT, Batch, batches_in
+from tokenbus.consumers.mongo.reading import Dump, Reading
 from tokenbus.consumers.mongo.schema.columns import Column, Layout, Schema, free_name
 from tokenbus.consumers.mongo.schema.sample import Sample
 from tokenbus.consumers.mongo.schema.shaping import Shaping, label_of, path_of
 from tokenbus.consumers.mongo.sources import marks, ranges
 from tokenbus.consumers.mongo.sources.query import Query
+from tokenbus.consumers.mongo.sources.reader import MOST_IN_A_BATCH
 from tokenbus.consumers.mongo.sources.server import Source
 from tokenbus.consumers.mongo.targets import where
 from tokenbus.consumers.mongo.targets.base import Table, Target
@@ -33,11 +38,21 @@ def history(catalog: Catalog, table: Table) -> History:
     return known
 
 
+class Origin(NamedTuple):
+    server: str  # for a dump, its file
+    database: str
+    collection: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.database}.{self.collection}" if self.database else self.collection
+
+
 @dataclass
 class Survey:
-    """What MongoDB has told about the import of one collection."""
+    """What MongoDB, or a dump, has told about the import of one collection."""
 
-    source: Source
+    origin: Origin
     query: Query
     id: str  # of the query and its shaping, apart from its mark
     samples: dict[Path, Sample]  # the table's own under the empty path, and one for each child table
@@ -48,10 +63,11 @@ class Survey:
     partial: bool = False
     mark: str | None = None
     whole: str | None = None  # why it is not cut
-    tokens: list[ranges.Token] = field(default_factory=list)
+    tokens: list[Any] = field(default_factory=list)
     estimate: int | None = None
     matched: set[tuple[str, str]] = field(default_factory=set)  # the settings' paths that the sample has
     batch_size: int = 1000
+    spent: float = 0  # the seconds that it has waited for the server
 
     @property
     def is_telling(self) -> bool:
@@ -63,13 +79,30 @@ def samples_for(task: Task, target: type[Target], arrays: Iterable[Path]) -> dic
     return {(): Sample(target, task.declared)} | {array: Sample(target, {}) for array in arrays}
 
 
-async def survey(task: Task, source: Source, target: type[Target], history: History) -> Survey:
-    settings, query, shaping = task.settings, task.query, task.shaping
-    now = await source.connect()
+def _new_survey(task: Task, origin: Origin, target: type[Target], history: History) -> Survey:
+    query, shaping = task.query, task.shaping
     shaped = [shaping] if shaping != Shaping() else []  # marks from before there was shaping stay valid
-    id_ = digest(source.server, source.name, pack(vars(query)), settings.incremental, task.declared, *shaped)
+    id_ = digest(
+        origin.server, origin.name, pack(vars(query)), task.settings.incremental, task.declared, *shaped
+    )
     known = filter(shaping.explodes, map(path_of, history.children))
-    found = Survey(source, query, id_, samples_for(task, target, [*shaping.named_arrays, *known]))
+    return Survey(origin, query, id_, samples_for(task, target, [*shaping.named_arrays, *known]))
+
+
+async def survey(task: Task, collection: str, target: type[Target], history: History) -> Survey:
+    if not task.dump:
+        return await _survey_server(task, collection, target, history)
+    dumped = task.dump.contents.collections[collection]
+    found = _new_survey(task, Origin(dumped.file, "", collection), target, history)
+    found.unique, found.tokens, found.estimate = False, task.dump.tokens(collection), dumped.documents
+    await _sample(task, found, target, _first_of_dump(task, task.dump, collection))
+    return found
+
+
+async def _survey_server(task: Task, collection: str, target: type[Target], history: History) -> Survey:
+    settings, query, source = task.settings, task.query, task.source(collection)
+    now = await source.connect()
+    found = _new_survey(task, Origin(source.server, source.database.name, collection), target, history)
     if (kind := await source.kind()) is None:
         found.missing, found.nearest = True, await source.nearest_name()
         return found
@@ -87,31 +120,49 @@ async def survey(task: Task, source: Source, target: type[Target], history: Hist
         reads_a_part = bool(query.filter or query.pipeline or query.limit)
         found.checks_ids = reads_a_part and settings.mode in ("upsert", "replace_where")
         found.unique &= found.checks_ids
-    await _sample(task, found, target)
+    await _sample(task, found, target, _first_on_server(task, source, query))
     if whole := ranges.why_whole(query, kind):
         found.whole, found.tokens = whole, [[None, None]]
     else:
         found.tokens, found.estimate = await ranges.cut(source, query, settings.chunk_rows)
+    found.spent = source.spent
     return found
 
 
-async def _sample(task: Task, found: Survey, target: type[Target]) -> None:
-    size = min(task.settings.sample, found.query.limit or task.settings.sample)
-    shaper, documents, octets = task.shaper(filter(None, found.samples)), 0, 0
-    async with aclosing(found.source.batches(replace(found.query, limit=size), 5000)) as batches:
-        async for raw in batches:
+async def _first_on_server(reading: Reading, source: Source, query: Query) -> AsyncGenerator[Batch, None]:
+    size = min(reading.settings.sample, query.limit or reading.settings.sample)
+    async with aclosing(source.batches(replace(query, limit=size), 5000)) as replies:
+        async for raw in replies:
             for batch in batches_in(raw):
-                found.matched |= {each for each in _paths(task) - found.matched if _has(batch, *each)}
-                for path, shaped in shaper.tables(batch, discover=not found.partial).items():
-                    found.samples.setdefault(path, Sample(target, {})).add(shaped)
-                documents += len(batch)
-            octets += len(raw)
+                yield batch
+
+
+async def _first_of_dump(reading: Reading, dump: Dump, collection: str) -> AsyncGenerator[Batch, None]:
+    left = reading.settings.sample
+    for token in dump.tokens(collection):
+        async with aclosing(dump.reader.batches(token)) as batches:
+            async for batch in batches:
+                yield batch.only(np.arange(min(left, len(batch))))
+                if (left := left - len(batch)) <= 0:
+                    return
+
+
+async def _sample(
+    task: Task, found: Survey, target: type[Target], first: AsyncGenerator[Batch, None]
+) -> None:
+    shaper, documents, octets = task.shaper(filter(None, found.samples)), 0, 0
+    async with aclosing(first) as batches:
+        async for batch in batches:
+            found.matched |= {each for each in _paths(task) - found.matched if _has(batch, *each)}
+            for path, shaped in shaper.tables(batch, discover=not found.partial).items():
+                found.samples.setdefault(path, Sample(target, {})).add(shaped)
+            documents, octets = documents + len(batch), octets + batch.size
     if documents:
-        found.batch_size = min(max(BATCH_BYTES * documents // octets, 2), 20_000)
+        found.batch_size = min(max(BATCH_BYTES * documents // octets, 2), MOST_IN_A_BATCH)
 
 
-def _paths(task: Task) -> set[tuple[str, str]]:
-    return {(setting, path) for setting in _PATH_SETTINGS for path in getattr(task.shaping, setting)}
+def _paths(reading: Reading) -> set[tuple[str, str]]:
+    return {(setting, path) for setting in _PATH_SETTINGS for path in getattr(reading.shaping, setting)}
 
 
 def _has(batch: Batch, setting: str, path: str) -> bool:
@@ -123,8 +174,25 @@ def check_paths(task: Task, surveys: Collection[Survey]) -> list[str]:
     """Warn of each path that matches nothing in any sample. For `hash` that is an error."""
     if not any(found.is_telling for found in surveys):
         return []
+    return _about_unmatched(_paths(task).difference(*(found.matched for found in surveys)))
+
+
+async def sample_paths(reading: Reading, collections: Iterable[str]) -> list[str]:
+    """Do the same for an import that needs no survey."""
+    unmatched, is_telling = _paths(reading), False
+    for name in collections if unmatched else ():
+        if reading.dump:
+            first = _first_of_dump(reading, reading.dump, name)
+        else:
+            first = _first_on_server(reading, reading.source(name), reading.query)
+        async for batch in first:
+            unmatched, is_telling = {each for each in unmatched if not _has(batch, *each)}, True
+    return _about_unmatched(unmatched) if is_telling else []
+
+
+def _about_unmatched(paths: set[tuple[str, str]]) -> list[str]:
     texts = []
-    for setting, path in sorted(_paths(task).difference(*(found.matched for found in surveys))):
+    for setting, path in sorted(paths):
         what = {"flatten": "a subdocument", "explode": "an array"}.get(setting, "a field")
         text = f'{setting} names "{path}", but no sampled document has such {what}'
         if setting == "hash":
@@ -138,7 +206,7 @@ def warnings(task: Task, found: Survey) -> list[str]:
     if found.query.pipeline is not None and settings.filter:
         texts.append("the filter is not used, since there is a pipeline; make it the first $match stage")
     if found.missing:
-        name = found.source.name
+        name = found.origin.name
         texts.append(f'the collection "{name}" does not exist, so it gives no rows{found.nearest}')
     elif settings.incremental and found.samples[()].labels and not found.mark:
         texts.append(

@@ -4,15 +4,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from tokenbus.consumers.mongo import planning, runs
 from tokenbus.consumers.mongo.runs import Caller, FanOutOfSyncs
-from tokenbus.consumers.mongo.sources import ranges
 from tokenbus.consumers.mongo.sources.changes import ChangeStream, why_refused
 from tokenbus.consumers.mongo.sources.server import Refusal
 from tokenbus.consumers.mongo.sync import Sync
 from tokenbus.consumers.mongo.synced_table import (
     ASKED_FOR,
+    READS_A_DUMP,
     NeedsFullRead,
     NoStream,
     SyncedTable,
@@ -35,7 +36,7 @@ class Prepared:
     """A collection that is to be read, and its ranges."""
 
     plan: Plan
-    tokens: list[ranges.Token]
+    tokens: list[Any]
 
 
 def sweep(task: Task, scope: Scope) -> None:
@@ -47,7 +48,7 @@ def sweep(task: Task, scope: Scope) -> None:
 async def collections_of(task: Task) -> list[str]:
     """Those that match, and those that a sync has lost, which must not pass unnoticed."""
     names = await task.collections()
-    if task.settings.mode != "sync" or not task.regex:
+    if task.settings.mode != "sync" or not task.regex or task.dump:
         return names
     with locked(task.database) as catalog:
         lost = {position.collection for position in catalog.positions(task.id)}.difference(names)
@@ -89,6 +90,8 @@ class Preparation:
                     self._locate(name)
             if self._task.settings.mode != "sync":
                 return await self._plan(dict.fromkeys(self.tables), checks_paths)
+            if self._task.dump:
+                return await self._plan(dict.fromkeys(self.tables, READS_A_DUMP), checks_paths)
             reasons = await self._sync(full)
             return await self._plan(reasons, checks_paths and not self.ended)
         except Exception:
@@ -175,7 +178,7 @@ class Preparation:
     async def _plan(self, reasons: dict[str, str | None], checks_paths: bool) -> list[Prepared]:
         task, surveys, positions = self._task, {}, {}
         target = target_for(task.database.engine.name)
-        stream = await task.stream() if any(reasons.values()) else None
+        stream = await task.stream() if any(reasons.values()) and not task.dump else None
         for name in reasons:
             with self._isolated(name):
                 try:
@@ -183,7 +186,7 @@ class Preparation:
                         positions[name] = await self._position(stream, name)
                 except NoStream as obstacle:
                     reasons[name] = f"{obstacle}; so will each call"
-                surveys[name] = await planning.survey(task, task.source(name), target, self._histories[name])
+                surveys[name] = await planning.survey(task, name, target, self._histories[name])
         for warning in planning.check_paths(task, surveys.values()) if checks_paths else ():
             self._warn(warning)
         prepared = []

@@ -5,11 +5,13 @@ from typing import Any
 
 from bson import json_util
 
-from tokenbus.consumers.mongo import planning
+from tokenbus.consumers.mongo import folders, planning
+from tokenbus.consumers.mongo.copies.steps import target_of
 from tokenbus.consumers.mongo.planning import Survey
+from tokenbus.consumers.mongo.reading import Reading
 from tokenbus.consumers.mongo.schema.columns import Layout
 from tokenbus.consumers.mongo.schema.shaping import is_index
-from tokenbus.consumers.mongo.synced_table import NoStream, streamed_uuid
+from tokenbus.consumers.mongo.synced_table import READS_A_DUMP, NoStream, streamed_uuid
 from tokenbus.consumers.mongo.targets.base import Target
 from tokenbus.consumers.mongo.targets.catalog import connected
 from tokenbus.consumers.mongo.targets.row_security import NEEDS, require_all_rows
@@ -26,13 +28,26 @@ async def preview(task: Task) -> dict[str, Any]:
     warnings += planning.check_paths(task, [found for _, found in previews])
     if not previews:
         warnings.append(f'no collection matches "{task.collection}"')
-    lines = [line for facts, found in previews for line in _lines(facts, found.whole)]
+    lines = [line for facts, found in previews for line in _lines(facts, found.whole, bool(task.dump))]
     text = "\n".join([*lines, *(f"warning: {warning}" for warning in warnings)])
     return ({"tables": tables} if task.regex else tables[0]) | {"warnings": warnings, "text": text}
 
 
+async def preview_copy(reading: Reading) -> dict[str, Any]:
+    """A dry run of a copy, which has no columns."""
+    tables: list[dict[str, Any]] = [
+        {"source": name, "table": target_of(reading, name), "ranges": len(await reading.tokens(name))}
+        for name in await reading.collections()
+    ]
+    lines = [
+        f"{quoted(each['source'])} would go to {quoted(each['table'])}, in {counted(each['ranges'], 'range')}"
+        for each in tables
+    ]
+    return {"tables": tables, "warnings": [], "text": "\n".join(lines) or "no collection matches"}
+
+
 async def _preview(task: Task, collection: str) -> tuple[dict[str, Any], Survey]:
-    mode, source = task.settings.mode, task.source(collection)
+    mode = task.settings.mode
     with connected(task.database) as catalog:
         target, has_records = catalog.target, catalog.exists()
         table = task.table(target, collection)
@@ -40,7 +55,7 @@ async def _preview(task: Task, collection: str) -> tuple[dict[str, Any], Survey]
         exists = target.describe(table) is not None
         require_all_rows(target, table, NEEDS[mode])
         target.db.rollback()  # no lock is held while MongoDB reads
-        found = await planning.survey(task, source, type(target), history)
+        found = await planning.survey(task, collection, type(target), history)
         run = Run("", table, "", "", 0, mode, {}, shaping=task.shaping)
         planning.name_children(catalog, run, history, filter(None, found.samples))
         (_, layout), *children = planning.lay_out(catalog, task, run, found.samples, has_records)
@@ -53,15 +68,19 @@ async def _preview(task: Task, collection: str) -> tuple[dict[str, Any], Survey]
         ]
     if mode == "sync":
         try:
-            await streamed_uuid(task, source)
+            if task.dump:
+                raise NoStream(READS_A_DUMP)
+            await streamed_uuid(task, task.source(collection))
         except NoStream as reason:
             warnings.append(f"each sync of {quoted(table.name)} would read everything, since {reason}")
     facts = {
-        "source": source.name,
+        "source": found.origin.name,
         "query": json_util.dumps(query.filter if query.pipeline is None else query.pipeline),
         "limit": query.limit,
         "table": table.name,
-        "exists": exists,
+        "exists": folders.path_of(task.config.root, table.name).exists()
+        if task.kind == "parquet"
+        else exists,
         "mode": mode,
         "columns": _columns(target, layout),
         "children": [
@@ -94,7 +113,7 @@ def _column_lines(columns: list[dict[str, str]]) -> Iterator[str]:
         yield f"  {quoted(column['name']):{width}}  {column['sql']}{type_}{field}"
 
 
-def _lines(facts: Mapping[str, Any], whole: str | None) -> Iterator[str]:
+def _lines(facts: Mapping[str, Any], whole: str | None, is_dump: bool) -> Iterator[str]:
     kind = "pipeline" if facts["query"].startswith("[") else "filter"
     limit = f", at most {facts['limit']:,} documents" if facts["limit"] else ""
     yield f"query: {facts['source']} with the {kind} {facts['query']}{limit}"
@@ -105,7 +124,7 @@ def _lines(facts: Mapping[str, Any], whole: str | None) -> Iterator[str]:
     for child in facts["children"]:
         yield f"child table: {quoted(child['table'])}"
         yield from _column_lines(child["columns"])
-    plan = f"{counted(facts['ranges'], 'range')} of _id"
+    plan = counted(facts["ranges"], "range") + ("" if is_dump else " of _id")
     if facts["documents"] is not None:
         plan += f", over about {facts['documents']:,} documents"
     heading = "plan of a full read" if facts["mode"] == "sync" else "plan"

@@ -3,11 +3,12 @@
 import time
 from dataclasses import dataclass, field, replace
 
-from tokenbus.backends.sql import Database
+from tokenbus.backends.sql.database import Server
 from tokenbus.consumers.mongo import planning
 from tokenbus.consumers.mongo.decode.raw import pack
 from tokenbus.consumers.mongo.planning import Survey
 from tokenbus.consumers.mongo.schema.shaping import label_of
+from tokenbus.consumers.mongo.stages import OVERTAKEN, SKIPPED
 from tokenbus.consumers.mongo.targets import overlap, summaries
 from tokenbus.consumers.mongo.targets.base import Table
 from tokenbus.consumers.mongo.targets.catalog import Catalog, locked
@@ -16,8 +17,6 @@ from tokenbus.consumers.mongo.targets.publish import Publication
 from tokenbus.consumers.mongo.targets.state import Part, Plan, Position, Run, digest
 from tokenbus.consumers.mongo.task import Scope, Task
 from tokenbus.contracts.errors import DataError, UsageError
-
-SKIPPED = "a part of the import was skipped"
 
 
 class FanOutOfSyncs(UsageError):
@@ -81,7 +80,7 @@ def add_part(
     task: Task, caller: Caller, table: Table, found: Survey, position: Position | None, full_read: str | None
 ) -> Plan:
     """Record the import of one collection in its run, and make its staging tables."""
-    settings, source, query = task.settings, found.source, task.query
+    settings, source, query = task.settings, found.origin, task.query
     arrays = [array for array in found.samples if array]
     with locked(task.database, table) as catalog:
         target, run = catalog.target, open_run(catalog, task, caller, table)
@@ -112,15 +111,15 @@ def add_part(
         catalog.save_run(run)  # before the tables, so that a sweep finds them after any crash
         target.ensure_schema(table.schema)
         for (each, layout), each_part in zip(tables, parts, strict=True):
-            catalog.save_part(each, each_part, source.spent)
+            catalog.save_part(each, each_part, found.spent)
             target.create(each.stage(each_part.stage), layout.columns)
         if run.mode in overlap.YIELDING_MODES:
             target.create_digests(run.stage(overlap.NEWER))
         plan = Plan(
             run=run,
             part=part,
-            database=source.database.name,
-            collection=source.collection.name,
+            database=source.database,
+            collection=source.collection,
             query=pack(vars(found.query)),
             batch_size=found.batch_size,
             per=caller.per,
@@ -132,7 +131,7 @@ def add_part(
     return plan
 
 
-def end(database: Database, table: Table, id_: str, why_not: str | None = None) -> Run:
+def end(database: Server, table: Table, id_: str, why_not: str | None = None) -> Run:
     """Publish a run, unless there is a reason not to, and clear its staging. Gives it with its summary.
 
     It commits by itself, with its own record of having done so, since MySQL's DDL would end `job.db`.
@@ -146,7 +145,7 @@ def end(database: Database, table: Table, id_: str, why_not: str | None = None) 
             run.summary = run.renaming = None  # MySQL recorded the end, but did not get to rename the table
             catalog.save_run(run)
         if run.summary is None and (why_not := why_not or _publish(catalog, run)):
-            run.summary = summaries.unpublished(run, why_not)
+            run.summary = summaries.unpublished(run.table.name, run.began, why_not)
             catalog.save_run(run)
     with locked(database, table) as catalog:
         catalog.clear(run)
@@ -158,7 +157,7 @@ def _publish(catalog: Catalog, run: Run) -> str | None:
     history = catalog.history(run.table)
     newer = history.replaced if run.mode in overlap.YIELDING_MODES else history.written
     if run.mode != "append" and newer > run.began:
-        return "a newer run has filled it in the meantime"
+        return OVERTAKEN
     publication = Publication(catalog, run, catalog)
     if not publication.is_complete:
         return SKIPPED
@@ -172,23 +171,23 @@ def _publish(catalog: Catalog, run: Run) -> str | None:
     return None
 
 
-def release(database: Database, scope: Scope, table: Table) -> None:
+def release(database: Server, scope: Scope, table: Table) -> None:
     """Remove the scope's run on a table, and all that it has staged."""
     with locked(database, table) as catalog:
         if run := catalog.run(digest(scope.ledger, scope.id, catalog.target.canonical(table))):
             catalog.clear(run, "run")
 
 
-def abandon(database: Database, ledger: str) -> None:
+def abandon(database: Server, ledger: str) -> None:
     """Remove all that the runs of a ledger have staged, since nothing will resume them."""
     with locked(database) as catalog:
         if catalog.exists():
             catalog.sweep(ledger, lambda _: False)
 
 
-def step_aside(database: Database, run: Run) -> None:
+def step_aside(database: Server, run: Run) -> None:
     """End a run whose load has failed, so that another can have its table. Its records stay."""
-    run.summary = summaries.unpublished(run, "its load failed")
+    run.summary = summaries.unpublished(run.table.name, run.began, "its load failed")
     with locked(database, run.table) as catalog:
         catalog.drop_stages(run)
         catalog.save_run(run)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from tokenbus.consumers.mongo import runs
-from tokenbus.consumers.mongo.loading import RangeLoader
+from tokenbus.consumers.mongo.loading import RangeLoader, server_reader
 from tokenbus.consumers.mongo.preparing import Preparation, Prepared, sweep
 from tokenbus.consumers.mongo.runs import Caller
 from tokenbus.consumers.mongo.targets.catalog import LEASE_SECONDS, locked
@@ -69,7 +69,8 @@ async def sync_now(
 
 
 async def _load(task: Task, prepared: Prepared) -> None:
+    plan = prepared.plan
     for number, token in enumerate(prepared.tokens):
-        with locked(task.database, prepared.plan.run.table) as catalog:
-            loader = RangeLoader(task.config, task.settings, catalog, prepared.plan, str(number))
-            await loader.load(token, count=lambda _: None)
+        with locked(task.database, plan.run.table) as catalog:
+            reader = server_reader(task.config, task.settings, plan, catalog.spent(plan))
+            await RangeLoader(task.settings, catalog, plan, str(number)).load(reader, token, lambda _: None)

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import bson
 
-from tokenbus.consumers.mongo.loading import require_same_collection
 from tokenbus.consumers.mongo.sources.changes import Changes, ChangeStream, PositionLost, time_of, why_refused
+from tokenbus.consumers.mongo.sources.reader import require_same_collection
 from tokenbus.consumers.mongo.sources.server import Refusal
 from tokenbus.consumers.mongo.synced_table import Fetched, NeedsFullRead, NoStream, SyncedTable
 from tokenbus.consumers.mongo.targets.catalog import locked
@@ -18,7 +18,7 @@ from tokenbus.consumers.mongo.targets.summaries import Summary
 from tokenbus.consumers.mongo.task import Task
 from tokenbus.contracts.errors import DataError, UsageError
 
-_CATCH_UP_WAIT = 0.05  # seconds for which the server waits for more, which is how a call learns of the end
+CATCH_UP_WAIT = 0.05  # seconds for which the server waits for more, which is how a call learns of the end
 
 Stopped = NeedsFullRead | DataError | UsageError
 
@@ -47,7 +47,7 @@ class Sync:
         if not self.tables:
             return
         now = await self._stream.source.cluster_time()
-        async with aclosing(self._batches(_CATCH_UP_WAIT, lambda: began)) as batches:
+        async with aclosing(self._batches(CATCH_UP_WAIT, lambda: began)) as batches:
             async for changes in batches:
                 if self._stream.has_reached(changes, now):
                     break
@@ -136,7 +136,7 @@ class Sync:
         """Read the table's changed documents. None if it has none."""
         position = table.position
         if max(changes.drops.get(collection, ""), changes.drops.get(None, "")) > position.token:
-            await require_same_collection(self._task.source(collection), position)
+            await require_same_collection(self._task.source(collection), position.uuid)
             raise NeedsFullRead("the collection was renamed, and renamed back")
         if collection in changes.keys and changes.token > position.token:
             return await table.fetch(changes.keys[collection], now)

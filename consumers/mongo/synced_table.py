@@ -13,11 +13,13 @@ from tokenbus.consumers.mongo.decode.paths import Path
 from tokenbus.consumers.mongo.decode.scan import Batch, batches_in
 from tokenbus.consumers.mongo.decode.shaper import Shaper
 from tokenbus.consumers.mongo.decode.spool import Spool
-from tokenbus.consumers.mongo.loading import Stager, require_same_collection
+from tokenbus.consumers.mongo.loading import Stager
+from tokenbus.consumers.mongo.reading import Reading
 from tokenbus.consumers.mongo.schema.columns import Layout
 from tokenbus.consumers.mongo.schema.sample import Sample
 from tokenbus.consumers.mongo.schema.shaping import path_of
 from tokenbus.consumers.mongo.sources.changes import why_not_streamed, why_refused
+from tokenbus.consumers.mongo.sources.reader import MOST_IN_A_BATCH, require_same_collection
 from tokenbus.consumers.mongo.sources.server import Refusal, Source
 from tokenbus.consumers.mongo.targets import target_for
 from tokenbus.consumers.mongo.targets.base import Table
@@ -29,8 +31,8 @@ from tokenbus.consumers.mongo.task import Task
 from tokenbus.contracts.errors import DataError
 
 FIRST_READ = "it has no position yet"
+READS_A_DUMP = "it reads a dump"
 ASKED_FOR = "full asks for that"
-_FETCH_DOCUMENTS = 20_000
 
 
 class NeedsFullRead(Exception):
@@ -46,9 +48,9 @@ def new_position(task: Task, collection: str, uuid: str, token: str, current_at:
     return Position(task.id, collection, uuid, query, digest(task.shaping), token, current_at)
 
 
-async def streamed_uuid(task: Task, source: Source) -> str:
+async def streamed_uuid(reading: Reading, source: Source) -> str:
     """The collection's UUID. Raises NoStream if its changes cannot serve the query."""
-    if reason := why_not_streamed(task.query):
+    if reason := why_not_streamed(reading.query):
         raise NoStream(reason)
     if (kind := await source.kind()) != "collection":
         kinds = {None: "the collection does not exist", "view": "it reads a view"}
@@ -141,7 +143,7 @@ class SyncedTable:
             exists = catalog.target.describe(table) is not None
         if position and exists and position.importer == task.id:
             try:
-                await require_same_collection(source, position)
+                await require_same_collection(source, position.uuid)
             except Refusal as error:
                 raise NoStream(why_refused(error)) from None
         uuid = await streamed_uuid(task, source)
@@ -167,12 +169,12 @@ class SyncedTable:
         fetched = Fetched(samples, keys, is_unique=not source.is_router)
         try:
             async with aclosing(
-                source.batches(task.query.narrowed(raw.among(keys)), _FETCH_DOCUMENTS)
+                source.batches(task.query.narrowed(raw.among(keys)), MOST_IN_A_BATCH)
             ) as batches:
                 async for documents in batches:
                     for batch in batches_in(documents):
                         fetched.add(batch, shaper)
-            await require_same_collection(source, self.stored)
+            await require_same_collection(source, self.stored.uuid)
         except BaseException:
             fetched.close()
             raise

@@ -13,9 +13,10 @@ import msgspec
 
 from tokenbus.consumers.mongo.decode.extjson import id_text
 from tokenbus.consumers.mongo.decode.paths import Path
-from tokenbus.consumers.mongo.decode.scan import Batch, batches_in
+from tokenbus.consumers.mongo.decode.scan import Batch
 from tokenbus.consumers.mongo.schema.columns import DELETED_AT, Schema
 from tokenbus.consumers.mongo.schema.shaping import path_of
+from tokenbus.consumers.mongo.sources.reader import ServerReader
 from tokenbus.consumers.mongo.targets import matching
 from tokenbus.consumers.mongo.targets.base import Table
 from tokenbus.consumers.mongo.targets.catalog import Catalog, connected
@@ -149,9 +150,11 @@ async def _verify(task: Task, collection: str) -> list[dict[str, Any]]:
     with connected(task.database) as catalog, catalog.target.reading(), ExitStack() as stack:
         checks = _open_checks(task, catalog, collection, stack)
         shaper = task.shaper(filter(None, checks))
-        async with aclosing(task.source(collection).batches(task.query, 10_000)) as batches:
-            async for raw in batches:
-                for batch in batches_in(raw):
+        reader = task.dump.reader if task.dump else ServerReader(task.source(collection), task.query, 10_000)
+        exists = task.dump or await task.source(collection).kind()
+        for token in await task.tokens(collection) if exists else ():
+            async with aclosing(reader.batches(token)) as batches:
+                async for batch in batches:
                     for path, shaped in shaper.tables(batch).items():
                         checks[path].compare(shaped)
         return [check.finish() for check in checks.values()]

@@ -229,7 +229,9 @@ class Execution:
         view = job.step
         if view.routes and (self._takes_routes or step.has_internal_routes):
             received, sheets = Payload(message, context), view.finished_sheets()
-            plan = Preparation(context.stores, step, view.origin, received, job.vars, sheets).plan()
+            plan = Preparation(
+                context.stores, step, view.origin, received, job.vars, sheets, view.calls_payload
+            ).plan()
         for leg in plan.legs:
             leg.error = leg.error and context.stores.config.safe_text(leg.error, limits.ERROR_CHARACTERS)
         if view.results is not None:

@@ -73,14 +73,18 @@ def format_of(head: bytes) -> str | None:
     return "tar"
 
 
-def sniff(stream: BinaryIO) -> str | None:
-    """Name the format of a seekable or buffered stream, and leave it at its start."""
+def head_of(stream: BinaryIO) -> bytes:
+    """Give the first bytes of a seekable or buffered stream, and leave it at its start."""
     if isinstance(stream, io.BufferedReader) and not stream.seekable():
-        return format_of(stream.peek(MAGIC_LENGTH))
+        return stream.peek(MAGIC_LENGTH)
     stream.seek(0)
     head = stream.read(MAGIC_LENGTH)
     stream.seek(0)
-    return format_of(head)
+    return head
+
+
+def sniff(stream: BinaryIO) -> str | None:
+    return format_of(head_of(stream))
 
 
 def refusal(kind: str) -> DataError:

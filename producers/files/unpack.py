@@ -55,9 +55,8 @@ class Unpacker:
         inner = self._open(stream, depth)
         return self.content(inner, as_text=True, depth=depth + 1) if as_text else inner
 
-    def members(self, stream: BinaryIO) -> Iterator[tuple[Member, int]]:
+    def members(self, stream: BinaryIO, depth: int = 0) -> Iterator[tuple[Member, int]]:
         """Give the files of a zip or tar, which may be compressed, each with its depth."""
-        depth = 0
         while (kind := sniff(stream)) in COMPRESSED:
             stream, depth = self._open(stream, depth), depth + 1
         if kind is None:

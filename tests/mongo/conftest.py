@@ -17,6 +17,17 @@ def sqlite_url(tmp_path):
     return f"sqlite:///{tmp_path / 'target.db'}"
 
 
+@pytest.fixture
+def duckdb_url(tmp_path):
+    return f"duckdb:///{tmp_path / 'target.duckdb'}"
+
+
+@pytest.fixture
+def duck(mongo_url, duckdb_url):
+    with World(mongo_url, duckdb_url) as world:
+        yield world
+
+
 @pytest.fixture(scope="session")
 def mysql():
     with MySQL.shared() as server:

@@ -7,7 +7,7 @@ import asyncio
 import itertools
 import time
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from types import SimpleNamespace
 
 import pymongo
@@ -15,11 +15,11 @@ import pytest
 import sqlalchemy as sa
 
 import tokenbus
-from tokenbus.backends.sql import connect
 from tokenbus.consumers.mongo import steps
 from tokenbus.consumers.mongo.sources import server
 from tokenbus.consumers.mongo.targets import target_for
 from tokenbus.consumers.mongo.targets.catalog import Catalog
+from tokenbus.consumers.mongo.task import open_database
 from tokenbus.contracts.config import Config
 from tokenbus.contracts.variables import handed_on
 
@@ -50,7 +50,7 @@ class World(ExitStack):
         self.mongo_url, self.target_url = mongo_url, target_url
         self.mongo = self.enter_context(pymongo.MongoClient(mongo_url)).get_default_database("shop")
         self.things = self.mongo.things
-        self.database = connect(target_url)
+        self.database = open_database(target_url, "the target")
         self.dialect = self.database.engine.dialect.name
         self.loop = self.enter_context(asyncio.Runner())
         self.callback(self.database.engine.dispose)
@@ -111,6 +111,8 @@ class World(ExitStack):
                 from psycopg.types.string import TextLoader
 
                 db.connection.driver_connection.adapters.register_loader("json", TextLoader)
+            if self.dialect == "duckdb":  # through Arrow, since its own rows need pytz
+                return db.connection.driver.sql(f"FROM {table}").to_arrow_table().to_pylist()
             return [dict(row) for row in db.exec_driver_sql(f"SELECT * FROM {table}").mappings()]
 
     def dump(self):
@@ -119,7 +121,10 @@ class World(ExitStack):
         return repr([[bytes(v) if isinstance(v, memoryview) else v for v in row] for row in rows])
 
     def tables(self, own=False):
-        names = set(sa.inspect(self.database.engine).get_table_names())
+        if self.dialect == "duckdb":
+            names = {name for (name,) in self.sql("SELECT table_name FROM duckdb_tables()")}
+        else:
+            names = set(sa.inspect(self.database.engine).get_table_names())
         return sorted(names if own else names - {"tokenbus_imports", "tokenbus_receipts"})
 
 
@@ -143,6 +148,7 @@ class Scope:
             database=self.world.database,
             root=self.id,
             nested=False,
+            is_published_directly=False,
             began=self.began,
             ledger_id="test",
             is_open=self.world.open_scopes.__contains__,
@@ -167,7 +173,8 @@ class Scope:
     def load(self, count=None):
         for config, variables, token in self.waiting[:count]:
             job = self._job(config, variables)
-            with self.world.database.engine.begin() as job.db:
+            is_duckdb = self.world.dialect == "duckdb"  # whose loads have no transaction of the engine's
+            with nullcontext() if is_duckdb else self.world.database.engine.begin() as job.db:
                 job.token = token
                 self.world.loop.run(steps.load(job))
             self.waiting.pop(0)

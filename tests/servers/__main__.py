@@ -13,6 +13,7 @@ def download():
     if not docker_answers():
         kafka.class_path()
         mongodb.mongod()
+    mongodb.tool("mongodump")
 
 
 def serve():

@@ -20,6 +20,11 @@ def mongod(program="mongod"):
     return [qemu, "-cpu", "max", "-L", folder / "x86_64-conda-linux-gnu/sysroot", folder / "bin" / program]
 
 
+def tool(name):
+    """The command for one of MongoDB's own tools, such as mongodump."""
+    return conda("mongo-tools-100.13", "mongo-tools=100.13") / "bin" / name
+
+
 class MongoDB(DatabaseServer):
     """`url` holds whatever `auth`, `tls` and `replica_set` need.
 

@@ -88,7 +88,7 @@ def _in_full(tx: Tx, config: Config, counter: RunCounter, run: str) -> RunStatus
     notes = tx.all(
         lambda: (
             select(NOTES.c.kind, NOTES.c.body)
-            .where(NOTES.c.run == P.run)
+            .where(NOTES.c.run == P.run, NOTES.c.kind != "record")
             .order_by(NOTES.c.written)
             .limit(200)
         ),

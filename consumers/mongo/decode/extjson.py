@@ -13,6 +13,7 @@ from bson import json_util
 from bson.codec_options import CodecOptions, DatetimeConversion, TypeDecoder, TypeRegistry
 
 from tokenbus.consumers.mongo.decode import scan
+from tokenbus.consumers.mongo.decode.raw import document
 from tokenbus.consumers.mongo.decode.scan import Batch, Cells
 from tokenbus.consumers.mongo.decode.spans import Array, Spans, starts, window
 from tokenbus.consumers.mongo.decode.values import decimal128
@@ -47,6 +48,9 @@ _OPTIONS: CodecOptions[dict[str, Any]] = CodecOptions(
     datetime_conversion=DatetimeConversion.DATETIME_AUTO,
     unicode_decode_error_handler="surrogateescape",
     type_registry=TypeRegistry([_Dates(), _Bytes()]),
+)
+_LOSSLESS: CodecOptions[dict[str, object]] = CodecOptions(
+    datetime_conversion=DatetimeConversion.DATETIME_MS, unicode_decode_error_handler="surrogateescape"
 )
 
 
@@ -158,6 +162,17 @@ def to_json(cells: Cells) -> Spans:
     stop = np.flatnonzero(data == 10)
     size = np.diff(stop, prepend=-1) - 1
     return Spans(data, stop - size, size)
+
+
+def canonical_json(value: bytes) -> bytes:
+    """Spell one value, given as its BSON type and bytes, in canonical Extended JSON without spaces."""
+    if value[0] == scan.OBJECT_ID:  # the usual key, for which this is twenty times as fast
+        return b'{"$oid":"%b"}' % value[1:].hex().encode()
+    decoded = bson.decode(document(value[:1] + b"\0" + value[1:]), _LOSSLESS)[""]
+    text = json_util.dumps(
+        decoded, json_options=json_util.CANONICAL_JSON_OPTIONS, separators=(",", ":"), ensure_ascii=False
+    )
+    return text.encode(errors="surrogateescape")
 
 
 def short_json(cells: Cells) -> str:

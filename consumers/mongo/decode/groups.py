@@ -62,6 +62,8 @@ def _wide(group: Group, digits: tuple[int, int] | None) -> list[Group]:
     doubtful = np.flatnonzero(wide)
     numbers = map(values.exact_decimal, to_list(group.type, take(group.vector, doubtful)))
     wide[doubtful] = [not values.fits_digits(number, *digits) for number in numbers]
+    if group.type == "float":
+        wide |= np.isnan(np.asarray(group.vector))
     return _split(group, wide, f"wide {group.kind}")
 
 

@@ -1,13 +1,14 @@
 """Finds the fields of many BSON documents at once, without making a Python object for each value.
 
-Step k reads the k-th element of every document with a few array operations. The bytes come from
-the server, which has validated their structure.
+Step k reads the k-th element of every document with a few array operations. The bytes must be
+well formed: a server has checked that, or `CheckedBatch` does.
 """
 
 import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 
 import numpy as np
@@ -28,7 +29,7 @@ _PREFIXED[[STRING, DOCUMENT, ARRAY, BINARY, POINTER, CODE, SYMBOL, SCOPED_CODE]]
 
 BATCH_BYTES = 2 << 20  # about as much as is decoded at once
 _FEW = 24  # below this many documents, a Python loop beats the array operations
-_int32 = struct.Struct("<i").unpack_from
+_int32 = struct.Struct("<I").unpack_from  # unsigned, so that even a wrong length leads forward
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +79,10 @@ class Batch:
         self._data = np.frombuffer(self._raw, np.uint8)
         start = self._starts(len(raw))
         self.documents = Spans(self._data, start, np.diff(start, append=len(raw)))
-        self.fields = self.scan(np.arange(len(start)), start)
+
+    @cached_property
+    def fields(self) -> dict[bytes, Cells]:
+        return self.scan(np.arange(len(self)), self.documents.start)
 
     def _starts(self, end: int) -> Array:
         """Most documents begin with an ObjectId `_id`. If the lengths before those add up, they all do."""
@@ -110,6 +114,14 @@ class Batch:
     @property
     def raw(self) -> bytes:
         return self._raw[:-8]
+
+    @property
+    def size(self) -> int:
+        return len(self._raw) - 8
+
+    def as_cells(self) -> Cells:
+        """The documents, as the values of one field."""
+        return Cells(np.arange(len(self)), np.full(len(self), DOCUMENT, np.uint8), self.documents)
 
     def scan(self, rows: Array, start: Array) -> dict[bytes, Cells]:
         """The fields of the documents or arrays that begin at `start`, in the order first met."""
@@ -158,7 +170,7 @@ class Batch:
     def _sizes(self, codes: Array, value: Array) -> Array:
         code = codes[0] if (codes == codes[0]).all() else codes  # one type spares the look-ups
         prefixed = _PREFIXED[code]
-        lengths = window(self._data, "<i4")[value] if prefixed.any() else np.zeros_like(value)
+        lengths = window(self._data, "<u4")[value] if prefixed.any() else np.zeros_like(value)
         size: Array = np.multiply(lengths, prefixed, dtype=np.int64) + _FIXED[code]
         for index in np.flatnonzero(codes == REGEX).tolist():
             size[index] = self._size(REGEX, int(value[index]))

@@ -3,12 +3,10 @@
 import hmac
 from collections.abc import Iterable, Iterator
 
-import bson
 import numpy as np
-from bson import json_util
-from bson.codec_options import CodecOptions, DatetimeConversion
 
-from tokenbus.consumers.mongo.decode import editing, paths, raw, scan
+from tokenbus.consumers.mongo.decode import editing, paths, scan
+from tokenbus.consumers.mongo.decode.extjson import canonical_json
 from tokenbus.consumers.mongo.decode.paths import Found, Path, Search, rules_of
 from tokenbus.consumers.mongo.decode.scan import Batch, Cells
 from tokenbus.consumers.mongo.decode.spans import Array, Spans
@@ -16,20 +14,13 @@ from tokenbus.consumers.mongo.schema.shaping import Shaping, index_label, label_
 from tokenbus.contracts.mongo import name_matches
 
 _MAX_CHILDREN = 100  # further arrays that only a `*` names stay in their documents
-_LOSSLESS: CodecOptions[dict[str, object]] = CodecOptions(
-    datetime_conversion=DatetimeConversion.DATETIME_MS, unicode_decode_error_handler="surrogateescape"
-)
 
 
 def _message(value: bytes) -> bytes:
     """What is hashed of a value, which is given as its BSON type and bytes."""
     if value[0] == scan.STRING:
         return value[5:-1]
-    decoded = bson.decode(raw.document(value[:1] + b"\0" + value[1:]), _LOSSLESS)[""]
-    text = json_util.dumps(
-        decoded, json_options=json_util.CANONICAL_JSON_OPTIONS, separators=(",", ":"), ensure_ascii=False
-    )
-    return text.encode(errors="surrogateescape")
+    return canonical_json(value)
 
 
 def _integers(numbers: Array) -> Cells:

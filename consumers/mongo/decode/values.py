@@ -154,6 +154,12 @@ def decimal_text(value: Decimal) -> str:
     return format(value if value else value.copy_abs(), "f")
 
 
+def trimmed_decimal_text(value: Decimal) -> str:
+    """The same without zeros at the end of its fraction."""
+    text = decimal_text(value)
+    return text.rstrip("0").rstrip(".") if "." in text else text
+
+
 def exact_decimal(value: float | Decimal) -> Decimal:
     return Decimal(float_text(value) if isinstance(value, float) else value)
 

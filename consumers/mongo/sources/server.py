@@ -17,7 +17,7 @@ from pymongo.read_concern import ReadConcern
 from tokenbus.consumers.mongo.decode.raw import RAW, Document
 from tokenbus.consumers.mongo.sources.query import Query
 from tokenbus.contracts.errors import DataError, TokenbusError, UsageError
-from tokenbus.contracts.mongo import MongoUnavailable
+from tokenbus.contracts.mongo import MONGODB_SCHEMES, MongoUnavailable
 from tokenbus.contracts.text import suggestion
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ _clients: dict[tuple[str, asyncio.AbstractEventLoop], AsyncIOMotorClient[Any]] =
 def _client(url: str) -> AsyncIOMotorClient[Any]:
     if (key := (url, asyncio.get_running_loop())) in _clients:
         return _clients[key]
-    if not url.startswith(("mongodb://", "mongodb+srv://")):
+    if not url.startswith(MONGODB_SCHEMES):
         raise UsageError("a MongoDB connection begins with mongodb:// or mongodb+srv://")
     options = url.partition("?")[2].lower()
     defaults: dict[str, Any] = {k: v for k, v in _DEFAULTS.items() if f"{k.lower()}=" not in options}
@@ -103,10 +103,12 @@ class Source:
         collection: str,
         time_limit: float | None = None,
         is_private: bool = False,
+        verb: str = "read",
     ) -> None:
         self.client = _client(url)
         self.time_limit, self.spent = time_limit, 0.0
-        self.is_router, self._is_private = False, is_private
+        self.is_router, self.wire_version = False, 0
+        self._is_private, self._verb = is_private, verb
         self._after: bson.Timestamp | None = None
         try:
             self.database = self.client[database] if database else self.client.get_default_database()
@@ -137,7 +139,7 @@ class Source:
             if self._is_private and error.code != UNAUTHORIZED:
                 name = (error.details or {}).get("codeName", error.code)
                 cause = f"error {name}, whose text is left out since it may quote an excluded or hashed value"
-            raise Refusal(f"MongoDB failed to read {self.name}: {cause}", error.code) from None
+            raise Refusal(f"MongoDB failed to {self._verb} {self.name}: {cause}", error.code) from None
         except errors.PyMongoError as error:
             cause = re.split(r" \(configured timeouts|, Timeout: ", str(error))[0]
             raise MongoUnavailable(f"{MongoUnavailable.UNREACHABLE}: {cause}") from None
@@ -161,7 +163,7 @@ class Source:
         """Log in, outside the time limit. Gives the server's time, in milliseconds since 1970."""
         with self._translated():
             reply = await self.database.command("isMaster")
-        self.is_router = reply.get("msg") == "isdbgrid"
+        self.is_router, self.wire_version = reply.get("msg") == "isdbgrid", reply["maxWireVersion"]
         return int(bson.DatetimeMS(reply["localTime"]))
 
     async def may_repeat_ids(self) -> bool:
@@ -230,6 +232,42 @@ class Source:
     async def size(self) -> int:
         """About how many documents the collection has, without counting them."""
         return await self._timed(lambda: self.collection.estimated_document_count(**self._budget()))
+
+    async def count(self) -> int:
+        with self._translated():
+            return await self.collection.count_documents({})
+
+    async def has_documents(self) -> bool:
+        with self._translated():
+            return await self.collection.find_one({}, {"_id": 1}) is not None
+
+    async def command(self, name: str, **arguments: Any) -> Document:
+        """Run a command on the collection. A write that no majority has confirmed counts as broken off."""
+        with self._translated():
+            reply = await self.database.command(name, self.collection.name, codec_options=RAW, **arguments)
+        return self._confirmed(reply)
+
+    def _confirmed(self, reply: Document) -> Document:
+        if error := reply.get("writeConcernError"):
+            raise MongoUnavailable(f"{MongoUnavailable.BROKE_OFF} writing {self.name}: {error['errmsg']}")
+        return reply
+
+    async def definition(self) -> Document:
+        """The collection's `options` and `indexes`, as mongodump's metadata has them."""
+        with self._translated():
+            found = await self.database.command(
+                "listCollections", filter={"name": self.collection.name}, codec_options=RAW
+            )
+        indexes = await self.command("listIndexes")  # at most 64, which come in one batch
+        options: Document = next((each["options"] for each in found["cursor"]["firstBatch"]), {})
+        return {"options": options, "indexes": indexes["cursor"]["firstBatch"]}
+
+    async def rename_over(self, name: str) -> None:
+        """Put the collection in the place of another one of its database."""
+        options: dict[str, Any] = {"dropTarget": True, "writeConcern": {"w": "majority"}}
+        with self._translated():
+            to = f"{self.database.name}.{name}"
+            self._confirmed(await self.client.admin.command("renameCollection", self.name, to=to, **options))
 
     async def batches(
         self, query: Query, batch_size: int, sort: Document | None = None

@@ -13,6 +13,10 @@ def target_for(dialect: str) -> type[Target]:
         from tokenbus.consumers.mongo.targets.sqlite import SQLite
 
         return SQLite
+    if dialect in ("duckdb", "parquet"):
+        from tokenbus.consumers.mongo.targets.duckdb import DuckDB, Parquet
+
+        return DuckDB if dialect == "duckdb" else Parquet
     from tokenbus.consumers.mongo.targets.mysql import MySQL
 
     return MySQL

@@ -10,20 +10,19 @@ import msgspec
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
-from tokenbus.backends.sql import Database
+from tokenbus.backends.sql.database import Server
 from tokenbus.consumers.mongo.targets import target_for
-from tokenbus.consumers.mongo.targets.base import Table, Target
+from tokenbus.consumers.mongo.targets.base import Rows, Table, Target
 from tokenbus.consumers.mongo.targets.records import RECORDS
 from tokenbus.consumers.mongo.targets.state import History, Loaded, Part, Plan, Position, Run, digest
 from tokenbus.contracts.errors import DataError
-from tokenbus.contracts.mongo import STALE_SECONDS
+from tokenbus.contracts.mongo import ABANDONED_SECONDS, STALE_SECONDS
 
 T = TypeVar("T")
 
 FORMAT = 2
 LEASE_SECONDS = 60
 """How long a run that no engine resumes holds its table after its last heartbeat."""
-_ABANDONED_SECONDS = 30 * 86_400  # for runs of other ledgers, which cannot be asked
 _PIECE_BYTES = 1 << 20  # well below MySQL's largest statement
 
 
@@ -35,7 +34,7 @@ def _readable(format_: int, body: bytes) -> bytes:
 
 class Catalog:
     def __init__(self, target: Target) -> None:
-        self.target, self._db = target, target.db
+        self.target, self.target_type, self._db = target, type(target), target.db
 
     def exists(self) -> bool:
         return sa.inspect(self._db).has_table(RECORDS.name)
@@ -160,10 +159,20 @@ class Catalog:
     def save_load(self, run: Run, job: str, loaded: Loaded, seconds: float) -> None:
         self._add("load", run.id, loaded.part + digest(job), msgspec.json.encode(loaded), seconds)
 
+    def has_load(self, run: Run, part: str, job: str) -> bool:
+        return any(self._bodies("load", run.id, part + digest(job)))
+
+    def write(self, table: Table, rows: Rows) -> None:
+        self.target.write(table, rows)
+
     def seconds(self, run: Run, part: str) -> float:
         """How long MongoDB has read for this part."""
         total = sa.select(sa.func.sum(RECORDS.c.seconds))
         return sum(self._db.scalar(total.where(*self._where(k, run.id, part))) or 0 for k in ("part", "load"))
+
+    def spent(self, plan: Plan) -> float:
+        """The same for a plan, if it has a time limit."""
+        return self.seconds(plan.run, plan.part.id) if plan.part.time_limit else 0
 
     def set_aside(self, run: Run, part: str, job: str, number: int, documents: bytes) -> None:
         for piece, at in enumerate(range(0, len(documents), _PIECE_BYTES)):
@@ -203,13 +212,13 @@ class Catalog:
             elif run.is_leased:
                 ended = not self.is_at_work(run)
             else:
-                ended = time.time() - run.began > _ABANDONED_SECONDS
+                ended = time.time() - run.began > ABANDONED_SECONDS
             if ended:
                 self.clear(run, "run")
 
 
 @contextmanager
-def refusals(database: Database) -> Iterator[None]:
+def refusals(database: Server) -> Iterator[None]:
     """Tell the database's refusals in its own words, without the statement or a traceback."""
     driver_error: type[Exception] = database.engine.dialect.loaded_dbapi.Error
     try:
@@ -221,13 +230,13 @@ def refusals(database: Database) -> Iterator[None]:
 
 
 @contextmanager
-def connected(database: Database) -> Iterator[Catalog]:
+def connected(database: Server) -> Iterator[Catalog]:
     with refusals(database), database.engine.connect() as db:
         yield Catalog(target_for(db.dialect.name)(db))
 
 
 @contextmanager
-def locked(database: Database, table: Table | None = None) -> Iterator[Catalog]:
+def locked(database: Server, table: Table | None = None) -> Iterator[Catalog]:
     """A transaction that no other on this table runs beside; with no table, on the list of runs."""
     with connected(database) as catalog, catalog.target.locked(digest(table) if table else "catalog"):
         yield catalog

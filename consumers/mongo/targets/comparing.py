@@ -12,8 +12,8 @@ from tokenbus.consumers.mongo.decode.conversion import as_texts
 from tokenbus.consumers.mongo.decode.extjson import to_json
 from tokenbus.consumers.mongo.decode.json_text import members_of
 from tokenbus.consumers.mongo.decode.rows import Encoder, Tally
-from tokenbus.consumers.mongo.decode.scan import DOCUMENT, Batch, Cells
-from tokenbus.consumers.mongo.decode.values import NUMBERS, decimal_text, float_text
+from tokenbus.consumers.mongo.decode.scan import Batch
+from tokenbus.consumers.mongo.decode.values import NUMBERS, float_text, trimmed_decimal_text
 from tokenbus.consumers.mongo.schema.columns import EXTRA, Column, Layout, Schema
 from tokenbus.consumers.mongo.schema.shaping import is_index
 from tokenbus.consumers.mongo.targets.base import Table, Target
@@ -25,10 +25,9 @@ Row = tuple[str | None, ...]
 def _number(text: str) -> str:
     """One spelling for each number. Other text stays as it is."""
     try:
-        digits = decimal_text(Decimal(text))
+        return trimmed_decimal_text(Decimal(text))
     except InvalidOperation:
         return text
-    return digits.rstrip("0").rstrip(".") if "." in digits else digits
 
 
 def _double(text: str) -> str:
@@ -117,8 +116,7 @@ class Comparer:
         """The names of the columns in which the stored row does not hold the document at `index`."""
         if expected == stored:
             return []
-        at = np.array([index])
-        fields = _members(to_json(Cells(at, np.array([DOCUMENT], np.uint8), batch.documents[at])).texts()[0])
+        fields = _members(to_json(batch.as_cells()[np.array([index])]).texts()[0])
         wanted_extra, extra = _members(expected[-1]), _members(stored[-1])
         names = []
         for column, wanted, found in zip(self._layout.columns, expected, stored, strict=False):

@@ -105,8 +105,7 @@ class MySQL(Target):
 
     @staticmethod
     def decimal_text(value: Decimal) -> str:
-        text = values.decimal_text(value)
-        return text.rstrip("0").rstrip(".") if "." in text else text
+        return values.trimmed_decimal_text(value)
 
     @contextmanager
     def locked(self, key: str) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from tokenbus.backends.sql import Database
+from tokenbus.backends.sql.database import Server
 
 # One row per record. `owner` is a table's or a run's id, and `name` tells records of one kind apart.
 RECORDS = sa.Table(
@@ -18,7 +18,7 @@ RECORDS = sa.Table(
 )
 
 
-def forget(database: Database, ledger: str) -> None:
+def forget(database: Server, ledger: str) -> None:
     """Remove the last record of each of a ledger's runs, which have all ended and cleaned up."""
     with database.watched(), database.engine.begin() as db:
         db.execute(RECORDS.delete().where(RECORDS.c.kind == "run", RECORDS.c.name == ledger))

@@ -31,8 +31,8 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def _seconds(run: Run) -> float:
-    return round(max(time.time() - run.began, 0), 2)
+def _seconds(began: float) -> float:
+    return round(max(time.time() - began, 0), 2)
 
 
 def empty(table: str, seconds: float = 0) -> Summary:
@@ -41,9 +41,16 @@ def empty(table: str, seconds: float = 0) -> Summary:
     return summary | dict.fromkeys(COUNTS, 0) | {name: [] for name in (*LISTS, "children", "warnings")}
 
 
-def unpublished(run: Run, why: str) -> Summary:
-    text = f"{quoted(run.table.name)} was left as it was: {why}"
-    return empty(run.table.name, _seconds(run)) | {"published": False, "text": text, "warnings": [text]}
+def unpublished(table: str, began: float, why: str) -> Summary:
+    text = f"{quoted(table)} was left as it was: {why}"
+    return empty(table, _seconds(began)) | {"published": False, "text": text, "warnings": [text]}
+
+
+def of_documents(target: str, began: float, count: int, mode: str) -> Summary:
+    """The summary of a run that has written documents to a file, a collection or a topic."""
+    summary = empty(target, _seconds(began)) | {"rows": count, "added": count}
+    written = f"{counted(count, 'document')} into {quoted(target)}"
+    return summary | {"text": f"{written} ({mode}) in {summary['seconds']:.1f} s"}
 
 
 def _values(counts: list[tuple[int, str]]) -> dict[str, Any]:
@@ -113,7 +120,7 @@ def _table_summary(load: TableLoad) -> Summary:
 
 def summarize(main: TableLoad, children: list[TableLoad], counts: Counts, warnings: list[str]) -> Summary:
     """The summary of a published run."""
-    summary = empty(main.table.name, _seconds(main.run)) | _table_summary(main) | counts._asdict()
+    summary = empty(main.table.name, _seconds(main.run.began)) | _table_summary(main) | counts._asdict()
     summary["children"] = list(map(_table_summary, children))
     summary |= {"warnings": warnings, "full_read": main.gathering.parts[0].full_read}
     summary["text"] = _text(summary, main.run, shows_counts=main.filled)
@@ -124,7 +131,7 @@ def summarize(main: TableLoad, children: list[TableLoad], counts: Counts, warnin
 
 def of_changes(run: Run, batches: Summary | None) -> Summary:
     """The summary of a sync that has applied these batches of changes."""
-    summary = (batches or empty(run.table.name)) | {"seconds": _seconds(run)}
+    summary = (batches or empty(run.table.name)) | {"seconds": _seconds(run.began)}
     return summary | {"text": _text(summary, run, shows_counts=True)}
 
 

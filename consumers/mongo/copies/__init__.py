@@ -1,0 +1,1 @@
+"""Copies of each document's very bytes, into BSON files or into MongoDB. Start at `steps`."""

@@ -1,0 +1,109 @@
+"""Files as an import's target: their paths, the stages beside them, and how one appears whole."""
+
+import errno
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tokenbus.backends.payloads import disk
+from tokenbus.consumers.mongo.reading import Reading
+from tokenbus.consumers.mongo.stages import Place, Stage
+from tokenbus.contracts.errors import DataError
+
+_NOT_IN_A_SEGMENT = re.compile(r"[/\\%\x00-\x1f\x7f]|^\.|\.$")
+_ANY_COLLECTION = "\0"
+
+
+def _escaped(match: re.Match[str]) -> str:
+    return f"%{ord(match[0]):02X}"
+
+
+def file_name(reading: Reading, collection: str) -> str:
+    """Give the path of a collection's file, as it is written. Each variable stays within one segment."""
+
+    def segment(value: str) -> str:
+        if not value:
+            raise DataError(f'a variable in "{reading.template}" is empty')
+        if value == _ANY_COLLECTION == collection:
+            return value
+        text = _NOT_IN_A_SEGMENT.sub(_escaped, value)
+        return text.replace("+", "%2B") if value == collection else text  # mongorestore would read a space
+
+    return reading.filled(reading.template, collection, segment)
+
+
+def files_name(reading: Reading) -> str:
+    """Give what the paths of all the import's files have in common."""
+    return file_name(reading, _ANY_COLLECTION if reading.regex else reading.collection)
+
+
+def path_of(root: Path, name: str) -> Path:
+    return Path(os.path.normpath(root / os.path.expanduser(name)))
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Tell the file system's refusals without a traceback. A full disk is an outage."""
+    try:
+        with disk(path):
+            yield
+    except OSError as error:
+        raise DataError(f"cannot write {path}: {error.strerror}") from None
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's content, or a folder's list, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def refuse_folder(path: Path) -> None:
+    with writing(path):
+        if path.is_dir():
+            raise OSError(errno.EISDIR, "it is a folder")
+
+
+def install(finished: Path, path: Path) -> None:
+    """Put a finished file in place, in one step. It gets the permissions of the one that it replaces."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, finished)
+        sync(finished)
+        os.replace(finished, path)
+        sync(path.parent)
+
+
+class Folder(Place):
+    """Its stages are hidden folders."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    def around(cls, reading: Reading) -> "Folder":
+        """Give the innermost folder that holds all of an import's files."""
+        return cls(
+            path_of(reading.config.root, os.path.dirname(files_name(reading).split(_ANY_COLLECTION)[0]))
+        )
+
+    def stage_path(self, stage: Stage) -> Path:
+        return self.path / f".{stage.name}"
+
+    async def names(self) -> list[str]:
+        return [entry.name[1:] for entry in self.path.glob(".tokenbus_stage_*")]
+
+    async def mark(self, name: str) -> None:
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            (self.path / f".{name}").mkdir(0o700, exist_ok=True)
+            sync(self.path)
+
+    async def remove(self, name: str) -> None:
+        shutil.rmtree(self.path / f".{name}", ignore_errors=True)

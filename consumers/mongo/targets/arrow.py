@@ -1,0 +1,72 @@
+"""Rows as an Arrow batch, which is how DuckDB takes many at once."""
+
+from decimal import Context
+
+import numpy as np
+
+from tokenbus.consumers.mongo.decode.spans import Array, Spans
+from tokenbus.consumers.mongo.decode.values import Vector, microseconds, to_list
+from tokenbus.consumers.mongo.targets.base import Piece, Rows
+from tokenbus.contracts.errors import require
+from tokenbus.contracts.mongo import ColumnType
+
+pa = require("pyarrow", "duckdb")
+
+DECIMAL_DIGITS = (20, 18)
+"""Before and after the point. Arrow and DuckDB have 38 in all, and an int64 needs 19."""
+_EXACT = Context(prec=sum(DECIMAL_DIGITS) + 34, Emax=10_000, Emin=-10_000)
+_OF_ANY_SIZE = {"text": pa.large_string(), "json": pa.large_string(), "binary": pa.large_binary()}
+_OF_ONE_SIZE = {
+    "integer": (pa.int64(), "i8"),
+    "float": (pa.float64(), "f8"),
+    "boolean": (pa.bool_(), "?"),
+    "timestamp": (pa.timestamp("us", "UTC"), "i8"),
+    "decimal": (pa.decimal128(sum(DECIMAL_DIGITS), DECIMAL_DIGITS[1]), "V16"),
+    "uuid": (pa.uuid(), "V16"),
+}
+
+
+def _fixed(type_: ColumnType, vector: Vector) -> Array:
+    if type_ == "decimal":
+        scaled = (int(number.scaleb(DECIMAL_DIGITS[1], _EXACT)) for number in to_list(type_, vector))
+        return np.frombuffer(b"".join([whole.to_bytes(16, "little", signed=True) for whole in scaled]), "V16")
+    if isinstance(vector, Spans):
+        return vector.read("V16")
+    return microseconds(np.asarray(vector)) if type_ == "timestamp" else np.asarray(vector)
+
+
+def _end_to_end(size: int, pieces: list[Piece]) -> list[Array]:
+    """Give where each row's value begins, and the bytes of all."""
+    spans = [(rows, vector) for rows, vector in pieces if isinstance(vector, Spans)]
+    offsets = np.zeros(size + 1, np.int64)
+    for rows, vector in spans:
+        offsets[rows + 1] = vector.size
+    np.cumsum(offsets, out=offsets)
+    data = np.empty(offsets[-1], np.uint8)
+    for rows, vector in spans:
+        vector.copy_to(data, offsets[rows])
+    return [offsets, data]
+
+
+def _column(type_: ColumnType, size: int, pieces: list[Piece]) -> object:
+    has_value = np.zeros(size, bool)
+    for rows, _ in pieces:
+        has_value[rows] = True
+    if type_ in _OF_ANY_SIZE:
+        arrow_type, buffers = _OF_ANY_SIZE[type_], _end_to_end(size, pieces)
+    else:
+        arrow_type, dtype = _OF_ONE_SIZE[type_]
+        data = np.zeros(size, dtype)
+        for rows, vector in pieces:
+            data[rows] = _fixed(type_, vector)
+        buffers = [np.packbits(data, bitorder="little") if type_ == "boolean" else data.view(np.uint8)]
+    validity = np.packbits(has_value, bitorder="little")
+    return pa.Array.from_buffers(arrow_type, size, list(map(pa.py_buffer, (validity, *buffers))))
+
+
+def record_batch(rows: Rows) -> object:
+    """Give the rows, with their columns named by position."""
+    columns = [
+        _column(type_, rows.size, pieces) for type_, pieces in zip(rows.types, rows.columns, strict=True)
+    ]
+    return pa.record_batch(columns, [f"c{number}" for number in range(len(columns))])

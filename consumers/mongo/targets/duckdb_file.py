@@ -1,0 +1,113 @@
+"""A DuckDB file behind SQLAlchemy. One process at a time can open it, so each transaction opens it anew."""
+
+import logging
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import URL, Connection, Engine, NullPool
+from sqlalchemy.engine.default import DefaultDialect
+
+from tokenbus.backends.sql.database import Server
+from tokenbus.contracts.errors import require
+
+if TYPE_CHECKING:
+    import duckdb
+else:
+    duckdb = require("duckdb", "duckdb")
+
+log = logging.getLogger("tokenbus")
+
+_SETTINGS: dict[str, Any] = {
+    "memory_limit": "1GB",  # beyond which it works on the disk
+    "preserve_insertion_order": False,
+    "autoinstall_known_extensions": False,
+    "python_enable_replacements": False,  # or a table's name could stand for a variable of this process
+}
+_CHANGES_ROWS = re.compile(r"\s*(?:INSERT|UPDATE|DELETE)\b")
+_SILENT_SECONDS = 10
+
+
+class _Cursor:
+    """A cursor on the connection's own transaction, which DuckDB's are not. It counts changed rows."""
+
+    def __init__(self, connection: "duckdb.DuckDBPyConnection") -> None:
+        self._connection = connection
+        self.fetchone, self.fetchmany, self.fetchall = (
+            connection.fetchone,
+            connection.fetchmany,
+            connection.fetchall,
+        )
+
+    def execute(self, sql: str, parameters: Any = ()) -> None:
+        self._connection.execute(sql, parameters)
+        self.description: Any = self._connection.description
+        self.rowcount = -1
+        if _CHANGES_ROWS.match(sql):
+            self.description, [(self.rowcount,)] = None, self.fetchall()
+
+    def close(self) -> None:
+        pass
+
+
+class _Connection:
+    def __init__(self, driver: "duckdb.DuckDBPyConnection") -> None:
+        self.driver, self.commit, self.close = driver, driver.commit, driver.close
+
+    def cursor(self) -> _Cursor:
+        return _Cursor(self.driver)
+
+    def rollback(self) -> None:
+        with suppress(duckdb.TransactionException):  # there is none
+            self.driver.rollback()
+
+
+class _Dialect(DefaultDialect):
+    """As much as the catalog's statements need."""
+
+    name = "duckdb"
+    supports_statement_cache = True
+
+    def do_begin(self, dbapi_connection: Any) -> None:
+        dbapi_connection.driver.begin()
+
+    def has_table(self, connection: Connection, table_name: str, schema: str | None = None, **_: Any) -> bool:
+        query = "SELECT 1 FROM duckdb_tables() WHERE schema_name = 'main' AND table_name = ?"
+        return connection.exec_driver_sql(query, (table_name,)).first() is not None
+
+
+class DuckDBFile(Server):
+    """With a `root`, it is a stage for Parquet files, whose paths are relative to that."""
+
+    def __init__(self, path: Path, root: Path | None = None) -> None:
+        self.path, self.what = path, f"the disk of {path}"
+        self._settings = _SETTINGS | ({"force_compression": "uncompressed"} if root else {})
+        module: Any = SimpleNamespace(paramstyle="qmark", Error=duckdb.Error, Binary=bytes)
+        dialect = _Dialect(dbapi=module)
+        dialect.name = "parquet" if root else "duckdb"
+        pool = NullPool(self._connect, dialect=dialect)
+        self.engine = Engine(pool, dialect, URL.create("duckdb", database=str(path)))
+        self.engine.update_execution_options(root=root)
+
+    def _connect(self) -> Any:
+        """Open the file, once no other process has it open."""
+        warn_at: float | None = time.monotonic() + _SILENT_SECONDS
+        while True:
+            try:
+                return _Connection(duckdb.connect(self.path, config=self._settings))
+            except duckdb.IOException as error:
+                if not (holder := re.search(r"Conflicting lock is held in (.*?\(PID \d+\))?", str(error))):
+                    raise
+                if warn_at and time.monotonic() > warn_at:
+                    log.warning("waiting for %s to close %s", holder[1] or "another process", self.path)
+                    warn_at = None
+            time.sleep(0.01)
+
+    def is_outage(self, error: BaseException) -> bool:
+        return self.is_storage_fault(error)
+
+    def is_storage_fault(self, error: BaseException) -> bool:
+        return isinstance(error, duckdb.Error) and "No space left on device" in str(error)

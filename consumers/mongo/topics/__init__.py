@@ -1,0 +1,1 @@
+"""A topic as the target of an import: one event for each document. Start at `steps`."""

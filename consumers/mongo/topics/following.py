@@ -1,0 +1,95 @@
+"""Keeps sending a sync's changes to its topic, until it is cancelled."""
+
+import logging
+import secrets
+import time
+from collections.abc import Iterable
+from contextlib import aclosing
+
+from tokenbus.backends.stores import Stores
+from tokenbus.consumers.mongo import planning
+from tokenbus.consumers.mongo.own_loop import in_own_loop
+from tokenbus.consumers.mongo.reading import Reading
+from tokenbus.consumers.mongo.sources.changes import time_of
+from tokenbus.consumers.mongo.sources.reader import ServerReader
+from tokenbus.consumers.mongo.topics.events import CONTENT_TYPES, DocumentEvent, events_of
+from tokenbus.consumers.mongo.topics.sync import TopicSync
+from tokenbus.contracts import limits
+from tokenbus.contracts.events import TOMBSTONE
+from tokenbus.contracts.fanout import LONE_RUN, FanOut, Target
+from tokenbus.producers.bundler import Bundler
+from tokenbus.producers.events import step_on
+
+log = logging.getLogger("tokenbus")
+
+_WAIT_SECONDS, _STORE_SECONDS = 1, 10
+_ENTRY_BYTES = 200  # what an event takes in a bundle, beside its key and value
+# With one more event of the largest size, and in base64, a bundle still needs no file.
+_FULL_BYTES = limits.BUNDLE_BYTES * 3 // 4 - limits.EVENT_BYTES - 16 * 1024
+
+
+class TopicFollower:
+    """It has the interface of `Follower`."""
+
+    def __init__(self, stores: Stores, reading: Reading, read_in_full: set[str]) -> None:
+        self._stores, self._reading, self._read_in_full = stores, reading, read_in_full
+        self._current_at: float | None = None
+        self.failures: dict[str, str] = {}
+
+    @property
+    def lag(self) -> float | None:
+        return None if self._current_at is None else max(time.time() - self._current_at, 0)
+
+    async def run(self) -> None:
+        await in_own_loop(self._follow)
+
+    async def _follow(self) -> None:
+        reading = self._reading
+        sync = TopicSync(reading, await reading.stream(), self._stores.ledger)
+        sync.store()  # so that a follower that has lost its lease can send no more
+        if reason := sync.why_full_read(reading.settings.full and not self._read_in_full):
+            log.info('reading all of "%s", since %s', reading.collection, reason)
+            self._current_at = time.time()
+            await self._read_everything(sync)
+            self._read_in_full.add(reading.collection)
+        stored_at = 0.0
+        while True:
+            async with aclosing(sync.changes(_WAIT_SECONDS)) as batches:
+                async for changes in batches:
+                    async for topic, events in sync.events(changes):
+                        self._send(sync, topic, events)
+                    if changes.count or time.monotonic() > stored_at + _STORE_SECONDS:
+                        sync.store()
+                        stored_at = time.monotonic()
+                    behind = (await sync.stream.source.cluster_time()).time - time_of(changes.token).time
+                    self._current_at = time.time() - max(behind, 0)
+
+    async def _read_everything(self, sync: TopicSync) -> None:
+        reading, position = self._reading, await sync.position_now()
+        for warning in await planning.sample_paths(reading, list(position.uuids)):
+            log.warning("%s", warning)
+        for name, uuid in position.uuids.items():
+            reader = ServerReader(reading.source(name), reading.query, position=(str(position.token), uuid))
+            for token in await reading.tokens(name):
+                async with aclosing(reader.batches(token)) as batches:
+                    async for batch in batches:
+                        events = events_of(batch, reading.shaper(), reading.settings.format)
+                        self._send(sync, sync.topic(name), events)
+        sync.position = position
+        sync.store()
+
+    def _send(self, sync: TopicSync, topic: str, events: Iterable[DocumentEvent]) -> None:
+        """Put events into the ledger's outbox. The position stays, so a crash sends them again."""
+        step, remaining = step_on(self._stores.config, topic), iter(events)
+        headers = [("content-type", CONTENT_TYPES[self._reading.settings.format].encode())]
+        while True:
+            id_, size = secrets.token_hex(10), 0
+            template = FanOut(id=id_, run=LONE_RUN + id_, target=Target(topic), awaited=False)
+            bundler = Bundler(self._stores, template, id_)
+            for key, value in remaining:
+                bundler.add(topic, step, TOMBSTONE if value is None else value, key, headers if value else [])
+                if (size := size + _ENTRY_BYTES + len(key) + len(value or b"")) > _FULL_BYTES:
+                    break
+            if not size:
+                return
+            sync.store(bundler.finish())

@@ -1,0 +1,112 @@
+"""A sync to a topic: its position in the ledger, and the events for what has changed since."""
+
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing
+
+import msgspec
+
+from tokenbus.backends.ledger import Ledger
+from tokenbus.consumers.mongo.decode import raw
+from tokenbus.consumers.mongo.decode.scan import batches_in
+from tokenbus.consumers.mongo.reading import Reading
+from tokenbus.consumers.mongo.sources.changes import Changes, ChangeStream, PositionLost, why_refused
+from tokenbus.consumers.mongo.sources.reader import MOST_IN_A_BATCH, require_same_collection
+from tokenbus.consumers.mongo.sources.server import Refusal
+from tokenbus.consumers.mongo.synced_table import ASKED_FOR, FIRST_READ, NoStream, streamed_uuid
+from tokenbus.consumers.mongo.targets.state import digest
+from tokenbus.consumers.mongo.topics.events import DocumentEvent, deletion, events_of
+from tokenbus.contracts.errors import DataError, UsageError
+from tokenbus.contracts.fanout import FanOut
+
+
+class Position(msgspec.Struct):
+    """How far the events have come. Later releases read it, so each new field has a default."""
+
+    token: str | None = None  # of the change stream; None before the first full read has ended
+    query: str = ""  # a digest of what makes a document's event
+    uuids: dict[str, str] = {}  # by collection
+    holder: tuple[str, str] | None = None  # the root fan-out and the job of the call that is under way
+
+
+def _no_stream(reason: object) -> UsageError:
+    return UsageError(f"a sync to a topic needs a change stream, but {reason}")
+
+
+class TopicSync:
+    def __init__(self, reading: Reading, stream: ChangeStream, ledger: Ledger) -> None:
+        if any("$match" in stage for stage in reading.query.pipeline or ()):
+            raise UsageError("a sync to a topic takes no $match stage")
+        self._reading, self.stream, self._ledger = reading, stream, ledger
+        collections = reading.regex or reading.collection
+        self.name = f"sync {digest(stream.source.database.name, collections, self.topic(reading.collection))}"
+        self._query = digest(raw.pack(vars(reading.query)), reading.shaping, reading.settings.format)
+        self.version, state = ledger.source_position(self.name)
+        self.position = msgspec.json.decode(state or b"{}", type=Position)
+
+    def topic(self, collection: str) -> str:
+        return self._reading.filled(self._reading.template, collection)
+
+    def store(self, events: Sequence[FanOut] = ()) -> None:
+        """Store the position, and start these events with it."""
+        if not self._ledger.advance_source(
+            self.name, self.version, msgspec.json.encode(self.position), events
+        ):
+            raise DataError("another sync of this collection to this topic has gone on in the meantime")
+        self.version += 1
+
+    def why_full_read(self, is_asked_for: bool) -> str | None:
+        if is_asked_for:
+            return ASKED_FOR
+        if self.position.token is None:
+            return FIRST_READ
+        return "its query, shaping or format has changed" if self.position.query != self._query else None
+
+    async def position_now(self) -> Position:
+        """Give the position for a full read, which is taken before any document is read."""
+        reading, uuids = self._reading, {}
+        try:
+            for name in await reading.collections():
+                uuids[name] = await streamed_uuid(reading, reading.source(name))
+            token = await self.stream.position()
+        except (NoStream, Refusal) as error:
+            raise _no_stream(why_refused(error) if isinstance(error, Refusal) else error) from None
+        if list(uuids) != await reading.collections():  # a new one may have documents from before the token
+            return await self.position_now()
+        return Position(token, self._query, uuids)
+
+    async def changes(self, wait: float) -> AsyncGenerator[Changes, None]:
+        try:
+            async with aclosing(self.stream.read(str(self.position.token), wait)) as batches:
+                async for changes in batches:
+                    yield changes
+        except PositionLost as error:
+            raise DataError(
+                f"the sync cannot go on, since {error}; to send every document again, set full = true once. "
+                "That sends no tombstones for what was deleted meanwhile"
+            ) from None
+        except Refusal as error:
+            raise _no_stream(why_refused(error)) from None
+
+    async def events(self, changes: Changes) -> AsyncGenerator[tuple[str, Iterable[DocumentEvent]], None]:
+        """Give the events for a batch of changes, each time with their topic. Then move the position."""
+        reading, uuids = self._reading, self.position.uuids
+        for name in changes.drops:
+            await require_same_collection(reading.source(name), None)
+        now = await self.stream.source.cluster_time()
+        for name, keys in changes.keys.items():
+            source, gone = reading.source(name), dict(keys)
+            if name not in uuids:
+                uuids[name] = await source.uuid() or ""
+            source.read_after(now)
+            query = reading.query.narrowed(raw.among(keys))
+            async with aclosing(source.batches(query, MOST_IN_A_BATCH)) as replies:
+                async for documents in replies:
+                    await require_same_collection(source, uuids[name])
+                    for batch in batches_in(documents):
+                        for key in raw.ids(batch):
+                            gone.pop(key, None)
+                        yield self.topic(name), events_of(batch, reading.shaper(), reading.settings.format)
+            if gone:
+                await require_same_collection(source, uuids[name])
+                yield self.topic(name), map(deletion, gone)
+        self.position.token = changes.token

@@ -1,0 +1,132 @@
+"""A topic as an import's target."""
+
+import json
+
+import bson
+import pymongo
+import pytest
+
+from tests.backups.tools import DEPRECATED, insert, ordinary
+from tests.site import until
+from tokenbus import UsageError
+from tokenbus.contracts.project_file import parse
+
+PROFILES = """
+    [connections]
+    shop = "{mongo}"
+
+    [profiles.changes]
+    mongo_import = {{ connection = "shop", topic = "NS.{{collection}}", {settings} }}
+
+    [profiles.read]
+    handler = "steps:read"
+    subscribe = ["NS.things", "NS.later"]
+    batch = 100
+"""
+HANDLERS = """
+    def read(jobs):
+        for job in jobs:
+            note(job.key, None if job.tombstone else job.read().hex(), job.headers.get("content-type"))
+"""
+SYNC = 'collection = "things", mode = "sync"'
+
+
+@pytest.fixture
+def shop(replica_set):
+    with replica_set.database() as url, pymongo.MongoClient(url) as client:
+        database = client.get_default_database()
+        yield url, database
+
+
+def opened(site, url, settings):
+    return site.open(PROFILES.format(mongo=url, settings=settings), HANDLERS)
+
+
+def call(project):
+    status = project.run("changes", processes=1)
+    project.work("read", drain=True, processes=1)
+    return status
+
+
+def latest(site):
+    """What a compacted topic would keep."""
+    last = {key: value for key, value, _ in site.notes()}
+    return {key: json.loads(bytes.fromhex(value)) for key, value in last.items() if value}
+
+
+def key(number):
+    return f'{{"$numberInt":"{number}"}}'
+
+
+def test_each_document_is_one_event_with_its_very_bytes(site, lite):
+    documents = [*map(ordinary, range(200)), *DEPRECATED]
+    insert(lite.things, documents)
+    status = call(opened(site, lite.mongo_url, 'collection = "things", format = "bson", chunk_rows = 50'))
+    assert status.summaries[0]["rows"] == 207
+    assert sorted(bytes.fromhex(value) for _, value, _ in site.notes()) == sorted(documents)
+    first = [f'{{"$oid":"{bson.ObjectId(b"0" * 12)}"}}', documents[0].hex(), "application/bson"]
+    assert first in site.notes()
+
+
+def test_a_sync_sends_changes_and_tombstones(site, shop):
+    url, database = shop
+    database.things.insert_many({"_id": n, "card": "4111", "n": n} for n in range(3))
+    project = opened(site, url, SYNC + ', exclude = ["card"]')
+    assert call(project).summaries[0]["full_read"] == "it has no position yet"
+    database.things.update_one({"_id": 1}, {"$set": {"n": 1.5}})
+    database.things.delete_one({"_id": 2})
+    summary = call(project).summaries[0]
+    assert (summary["rows"], summary["removed"], summary["full_read"]) == (1, 1, None)
+    assert call(project).summaries[0]["rows"] == 0
+    assert len(site.notes()) == 5
+    assert [key(2), None, None] in site.notes()
+    assert latest(site) == {key(0): {"_id": 0, "n": 0}, key(1): {"_id": 1, "n": 1.5}}
+
+    database.things.drop()
+    failed = call(project)
+    assert "was dropped or replaced" in failed.cause
+    assert len(site.notes()) == 5
+
+
+def test_a_sync_that_fails_keeps_its_position(embedded, shop):
+    url, database = shop
+    database.things.insert_one({"_id": 0})
+    project = opened(embedded, url, SYNC)
+    call(project)
+    database.things.insert_many([{"_id": 1}, {"_id": 2, "text": "x" * 600_000}])
+    failed = call(project)
+    assert "the event for _id 2 takes 600,019 bytes" in failed.cause
+    project.cancel(failed.id)
+    database.things.update_one({"_id": 2}, {"$unset": {"text": 1}})
+    assert call(project).ok
+    assert latest(embedded) == {key(n): {"_id": n} for n in range(3)}
+
+
+def test_a_follower_goes_on_through_a_kill_and_takes_in_a_new_collection(site, shop):
+    url, database = shop
+    database.things.insert_many({"_id": n, "text": "x" * 4000} for n in range(400))
+    site.write(
+        PROFILES.format(mongo=url, settings='collection = "*", mode = "sync", follow = true'), HANDLERS
+    )
+    worker = site.start("work", "--processes", 1)
+    until(lambda: len(latest(site)) == 400)
+    database.things.update_many({}, {"$set": {"text": "new"}})
+    worker.kill()
+    database.things.delete_many({"_id": {"$gte": 2}})
+    database.later.insert_one({"_id": "a"})
+    site.start("work", "--processes", 1)
+    wanted = {key(n): {"_id": n, "text": "new"} for n in range(2)} | {'"a"': {"_id": "a"}}
+    until(lambda: latest(site) == wanted)
+
+
+def test_a_sync_needs_a_stream_and_takes_no_filter(embedded, lite):
+    lite.fill({"_id": 1})
+    assert "a standalone server has no change stream" in call(opened(embedded, lite.mongo_url, SYNC)).cause
+    for settings, message in [
+        (SYNC + ", filter = '{}'", "a sync to a topic takes no filter"),
+        ('collection = "a", mode = "upsert"', "a topic takes the mode append or sync"),
+        ('collection = "a", format = "bson", exclude = ["a"]', "copies bytes, so it takes no exclude"),
+        ('collection = "a", target = "shop"', "either a target or a topic"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            parse(PROFILES.format(mongo=lite.mongo_url, settings=settings).encode(), "tokenbus.toml")
