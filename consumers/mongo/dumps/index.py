@@ -24,6 +24,7 @@ from tokenbus.producers.files.streams import chained
 from tokenbus.producers.files.unpack import Scratch, Unpacker
 
 _MONGODBS_OWN = ("admin", "config", "local")
+_NAMELESS = "the payload"
 _SPANS_IN_A_RANGE = 256  # which keeps its token small
 _METADATA_BYTES = 16 << 20
 
@@ -96,8 +97,8 @@ class DumpIndex(ExitStack):
 
     def add_payload(self, stream: BinaryIO, filename: str | None, is_stored: bool) -> None:
         """Add a job's payload. If it `is_stored`, the loads can get it as it is."""
-        self._add_alone(stream, _Origin(filename or "the payload", is_stored), None)
-        self._require_collections(filename or "the payload")
+        self._add_alone(stream, _Origin(filename or _NAMELESS, is_stored), None)
+        self._require_collections(filename or _NAMELESS)
 
     @staticmethod
     def _origin_at(path: Path, name: str) -> _Origin:
@@ -117,6 +118,8 @@ class DumpIndex(ExitStack):
         """Add a file that may be anything: an archive, a packed folder, or one collection."""
         named = files.entry_of(origin.name)
         name = self._wanted.name or (named.collection if named else Path(origin.name).stem)
+        if not self._wanted.name and origin.name == _NAMELESS:
+            name = "documents"
         if metadata is not None:
             self.metadata[name] = metadata
         entry = Entry(origin.name, "", name, "export" if metadata is None else "documents")
