@@ -74,7 +74,7 @@ def configure(
     kind = target_kind(url := expand(connections["target"], "the target"))
     if kind == "sql" and "://" not in url:
         raise UsageError(
-            "the target is no URL, such as postgresql://host/db or sqlite:///file.db, "
+            "the target is no database URL, such as postgresql://host/db or sqlite:///file.db, "
             "and no file that ends in .parquet, .bson or .bson.gz"
         )
     try:

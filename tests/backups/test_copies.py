@@ -191,7 +191,7 @@ def test_a_killed_command_goes_on_with_its_other_ranges(lite, other, other_url, 
         with duckdb.connect(tmp_path / "things.duckdb") as db:
             table = "things" if target.startswith("duckdb") else f"'{tmp_path / target}'"
             assert db.sql(f"SELECT count(*), count(DISTINCT n) FROM {table}").fetchall() == [(3000, 3000)]
-    assert not list(tmp_path.rglob(".tokenbus_stage*"))
+    assert not list(tmp_path.rglob(".*tokenbus_stage*"))
 
 
 PROFILES = """

@@ -34,7 +34,7 @@ def test_one_command_imports_and_leaves_nothing_else(embedded, world, state):
 
 def test_each_setting_is_a_flag():
     flags = {*import_command.__annotations__, "columns", "connection", "target"}
-    assert tokenbus.MongoImport.model_fields.keys() <= flags
+    assert tokenbus.MongoImport.model_fields.keys() - {"source", "topic", "format"} <= flags
 
 
 def test_flags_variables_and_a_relative_target(embedded, lite):

@@ -1,13 +1,16 @@
 """Rows as an Arrow batch, which is how DuckDB takes many at once."""
 
+from collections.abc import Iterator, Sequence
 from decimal import Context
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tokenbus.consumers.mongo.decode.spans import Array, Spans
 from tokenbus.consumers.mongo.decode.values import Vector, microseconds, to_list
 from tokenbus.consumers.mongo.targets.base import Piece, Rows
-from tokenbus.contracts.errors import require
+from tokenbus.contracts.errors import DataError, require
 from tokenbus.contracts.mongo import ColumnType
 
 pa = require("pyarrow", "duckdb")
@@ -70,3 +73,21 @@ def record_batch(rows: Rows) -> object:
         _column(type_, rows.size, pieces) for type_, pieces in zip(rows.types, rows.columns, strict=True)
     ]
     return pa.record_batch(columns, [f"c{number}" for number in range(len(columns))])
+
+
+def read_files(files: Sequence[Path], count: int) -> object:
+    """Give the batches of some Arrow files, which are to hold so many rows, as one stream."""
+
+    def batches() -> Iterator[Any]:
+        for path in files:
+            with pa.OSFile(str(path)) as file:
+                yield from pa.ipc.open_stream(file)
+
+    if sum(map(_rows_in, files)) != count:
+        raise DataError("some staged rows are gone, or on another host; cancel the run, and start it again")
+    return pa.RecordBatchReader.from_batches(next(batches()).schema, batches())
+
+
+def _rows_in(path: Path) -> int:
+    with pa.memory_map(str(path)) as file:  # so that only each batch's header is read
+        return sum(batch.num_rows for batch in pa.ipc.open_stream(file))

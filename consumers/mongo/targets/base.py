@@ -190,6 +190,12 @@ class Target(ABC):
         for begin in range(0, rows.size, step):
             self.insert(table, rows if rows.size <= step else rows.between(begin, begin + step))
 
+    def collect(self, stage: Table, count: int, columns: "Sequence[Column]", is_final: bool) -> None:  # noqa: B027
+        """Bring into a staging table the `count` rows that the loads have staged, if they did so elsewhere.
+
+        If it `is_final`, it has all of the run's rows, with these columns, and nothing is added to it.
+        """
+
     def has_rows(self, table: Table, where: str = "1 = 1") -> bool:
         return self.run(f"SELECT 1 FROM {self.sql(table)} WHERE {where} LIMIT 1").first() is not None
 

@@ -1,7 +1,10 @@
 """DuckDB as the target of an import, and as the stage from which a Parquet file is written."""
 
+import glob
+import os
 import re
-from collections.abc import Callable, Iterator
+import shutil
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from functools import cached_property
@@ -12,7 +15,7 @@ from tokenbus.consumers.mongo import folders
 from tokenbus.consumers.mongo.decode import values
 from tokenbus.consumers.mongo.decode.values import FIRST_MS, LAST_MS, Limits
 from tokenbus.consumers.mongo.schema.columns import Column
-from tokenbus.consumers.mongo.targets.arrow import DECIMAL_DIGITS, record_batch
+from tokenbus.consumers.mongo.targets.arrow import DECIMAL_DIGITS, read_files, record_batch
 from tokenbus.consumers.mongo.targets.base import Found, Reference, Rows, Table, Target
 from tokenbus.consumers.mongo.targets.state import digest
 from tokenbus.contracts.errors import UsageError
@@ -45,6 +48,11 @@ def limits(sql: str) -> Limits:
 
 def _string(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
+
+
+def staged_files(database: Path, stage: str) -> Path:
+    """Give the folder in which the rows of a staging table wait, until `collect`."""
+    return database.with_name(f".{database.name}.{stage}")
 
 
 class DuckDB(Target):
@@ -81,6 +89,10 @@ class DuckDB(Target):
         with self.db.begin():
             yield
 
+    @property
+    def _file(self) -> Path:
+        return Path(str(self.db.engine.url.database))
+
     @cached_property
     def _database(self) -> str:
         return self.quote(self.run("SELECT current_database()").scalar_one())
@@ -116,20 +128,37 @@ class DuckDB(Target):
 
     def tables(self, schema: str, prefix: str) -> list[str]:
         sql = f"SELECT table_name FROM duckdb_tables() WHERE {_HERE} AND starts_with(table_name, :p)"
-        return [name for (name,) in self.ask(sql, s=schema, p=prefix)]
+        start = staged_files(self._file, "").name
+        staged = self._file.parent.glob(f"{glob.escape(start + prefix)}*")
+        names = {name for (name,) in self.ask(sql, s=schema, p=prefix)}
+        return sorted(names.union(folder.name.removeprefix(start) for folder in staged))
+
+    def drop(self, table: Table) -> None:
+        super().drop(table)
+        if table.name.startswith("tokenbus_stage_"):
+            shutil.rmtree(staged_files(self._file, table.name), ignore_errors=True)
 
     def references(self, table: Table) -> list[Reference]:
         """None matter: DuckDB's foreign keys never cascade, and it refuses by itself."""
         return []
 
     def insert(self, table: Table, rows: Rows) -> None:
-        self.insert_arrow(table, record_batch(rows))
+        self._insert_arrow(table, record_batch(rows))
 
-    def insert_arrow(self, table: Table, data: object) -> None:
+    def _insert_arrow(self, table: Table, data: object) -> None:
         driver = self.db.connection.driver
         driver.register("tokenbus_rows", data)
         self.run(f"INSERT INTO {self.sql(table)} SELECT * FROM tokenbus_rows")
         driver.unregister("tokenbus_rows")
+
+    def _staged_rows(self, stage: Table, count: int) -> object:
+        """Give the rows that the loads have written for a staging table, as a stream."""
+        files = sorted(staged_files(self._file, stage.name).glob("*.arrow"), key=os.path.getmtime)
+        return read_files(files, count)
+
+    def collect(self, stage: Table, count: int, columns: Sequence[Column], is_final: bool) -> None:
+        if count:
+            self._insert_arrow(stage, self._staged_rows(stage, count))
 
     def sha256(self, text: str) -> str:
         return f"sha256({text})"
@@ -191,6 +220,8 @@ class DuckDB(Target):
 class Parquet(DuckDB):
     """A table's name is a file's path. The table never exists: its staged rows are written to that file."""
 
+    _final: str | None = None
+
     def locate(self, schema: str | None, name: str) -> Table:
         folders.refuse_folder(self._path(name))
         return Table(digest(name), name)  # a schema for each, so that paths differ by their case too
@@ -198,8 +229,19 @@ class Parquet(DuckDB):
     def _path(self, name: str) -> Path:
         return folders.path_of(self.db.get_execution_options()["root"], name)
 
+    def collect(self, stage: Table, count: int, columns: Sequence[Column], is_final: bool) -> None:
+        """Rows that stay as they are go straight from their files to the Parquet file."""
+        if not (is_final and count):
+            return super().collect(stage, count, columns, is_final)
+        self.db.connection.driver.register("tokenbus_final", self._staged_rows(stage, count))
+        values = (
+            f"CAST(c{number} AS {self.sql_type(column)}) AS {self.quote(column.name)}"
+            for number, column in enumerate(columns)
+        )
+        self._final = f"(SELECT {', '.join(values)} FROM tokenbus_final)"
+
     def rename(self, table: Table, name: str) -> None:
-        finished = Path(str(self.db.engine.url.database)).with_name("finished.parquet")
+        finished = self._file.with_name("finished.parquet")
         options = "FORMAT parquet, ROW_GROUP_SIZE_BYTES '32MB'"
-        self.run(f"COPY {self.sql(table)} TO {_string(str(finished))} ({options})")
+        self.run(f"COPY {self._final or self.sql(table)} TO {_string(str(finished))} ({options})")
         folders.install(finished, self._path(name))

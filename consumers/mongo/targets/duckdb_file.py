@@ -84,7 +84,6 @@ class DuckDBFile(Server):
 
     def __init__(self, path: Path, root: Path | None = None) -> None:
         self.path, self.what = path, f"the disk of {path}"
-        self._settings = _SETTINGS | ({"force_compression": "uncompressed"} if root else {})
         module: Any = SimpleNamespace(paramstyle="qmark", Error=duckdb.Error, Binary=bytes)
         dialect = _Dialect(dbapi=module)
         dialect.name = "parquet" if root else "duckdb"
@@ -97,7 +96,7 @@ class DuckDBFile(Server):
         warn_at: float | None = time.monotonic() + _SILENT_SECONDS
         while True:
             try:
-                return _Connection(duckdb.connect(self.path, config=self._settings))
+                return _Connection(duckdb.connect(self.path, config=_SETTINGS))
             except duckdb.IOException as error:
                 if not (holder := re.search(r"Conflicting lock is held in (.*?\(PID \d+\))?", str(error))):
                     raise

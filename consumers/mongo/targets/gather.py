@@ -50,6 +50,7 @@ class Gathering:
         self.tallies = {part.id: Tally() for part in parts}
         self.loads: Counter[str] = Counter()
         self.aside: Counter[str] = Counter()
+        self.in_stage: Counter[str] = Counter()
         self.rows = 0
         self.shared_id: str | None = None
         self.readings: list[tuple[float, float]] = []
@@ -57,6 +58,7 @@ class Gathering:
             self.tallies[loaded.part].merge(loaded.tally)
             self.loads[loaded.part] += 1
             self.aside[loaded.part] += loaded.aside
+            self.in_stage[loaded.part] += loaded.staged
             self.rows += loaded.staged + loaded.aside
             self.shared_id = self.shared_id or loaded.shared_id
             if loaded.reading:
@@ -172,7 +174,11 @@ class Gathering:
         added = list(shapes.values())
         # The usual case, in which no row is written again. A crash must undo a change in place.
         repeatable = target.transactional_ddl or not (added or self.aside.total())
-        if len(stages) == 1 and all(kept) and repeatable and all(column.name != key_type for column in added):
+        is_in_place = len(stages) == 1 and all(kept) and repeatable and all(c.name != key_type for c in added)
+        for stage, parts in stages.items():
+            count, is_final = sum(self.in_stage[p.id] for p in parts), not (added or self.aside.total())
+            target.collect(self.run.stage(stage), count, parts[0].layout.columns, is_in_place and is_final)
+        if is_in_place:
             for column in added:
                 target.add(self.run.stage(first.stage), column)
             return self.run.stage(first.stage), [column for column in kept if column] + added
