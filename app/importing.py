@@ -1,14 +1,9 @@
 """A MongoDB import with no project file: a project of one profile, whose stores last as long as its run."""
 
 import asyncio
-import fcntl
-import hashlib
 import logging
 import os
-import re
-import shutil
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar, copy_context
@@ -20,21 +15,19 @@ import psutil
 from pydantic import ValidationError
 
 from tokenbus.consumers.mongo import default_processes
-from tokenbus.consumers.mongo.targets import records
 from tokenbus.consumers.worker.supervisor import Observer
 from tokenbus.contracts import variables
 from tokenbus.contracts.config import Config, expand
 from tokenbus.contracts.errors import DataError, TokenbusError, UsageError
 from tokenbus.contracts.mongo import (
     MONGODB_SCHEMES,
-    STALE_SECONDS,
     MongoImport,
-    MongoUnavailable,
     target_kind,
 )
 from tokenbus.contracts.profile import Profile
-from tokenbus.contracts.status import RunStatus, StepProgress
+from tokenbus.contracts.status import RunStatus
 from tokenbus.contracts.text import suggestion
+from tokenbus.import_progress import NAME, drop_stale_progress, opened, settings_of
 from tokenbus.portal import Portal
 from tokenbus.project import Project
 
@@ -43,8 +36,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 log = logging.getLogger("tokenbus")
 
-NAME = "import"
-"""Of the profile, and of its one run."""
 _CANCELLED: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
 """In a call through `aio`: it is set once the caller no longer waits."""
 
@@ -59,6 +50,10 @@ def _ends(source: Location, collection: str | None) -> tuple[dict[str, Any], dic
         raise UsageError(
             f"{shown} is no file or folder, and a MongoDB URI begins with mongodb:// or mongodb+srv://"
         )
+    if not (path.is_file() or path.is_dir()) or path.is_relative_to("/dev/fd") or text == "/dev/stdin":
+        raise UsageError(
+            "a dump is read twice and by several processes, so it cannot be piped; name its file"
+        )
     return {"source": str(path), **named}, {}
 
 
@@ -66,6 +61,7 @@ def configure(
     uri: Location, collection: str | None, to: Location, vars: Mapping[str, Any], **given: Any
 ) -> Config:
     """Refuses what is wrong on its face, before any server is asked."""
+    unpack_limit = given.pop("unpack_limit", None)
     known = MongoImport.model_fields.keys() - {"connection", "source", "target", "topic", "format"}
     if unknown := given.keys() - known:
         raise UsageError(f'an import has no setting "{min(unknown)}"{suggestion(min(unknown), known)}')
@@ -74,19 +70,20 @@ def configure(
     kind = target_kind(url := expand(connections["target"], "the target"))
     if kind == "sql" and "://" not in url:
         raise UsageError(
-            "the target is no database URL, such as postgresql://host/db or sqlite:///file.db, "
-            "and no file that ends in .parquet, .bson or .bson.gz"
+            "the target is no database URL, such as postgresql://host/db, sqlite:///file.db or "
+            "duckdb:///file.duckdb, and no file that ends in .parquet, .bson or .bson.gz"
         )
     try:
         settings = MongoImport(target="target", **source, **given)
         settings.check_target(kind)
+        profile = Profile(mongo_import=settings, unpack_limit=unpack_limit)
     except ValidationError as error:
         first = error.errors()[0]
         where = [".".join(map(str, first["loc"][:2]))] if first["loc"] else []
         raise UsageError(": ".join([*where, first["msg"].removeprefix("Value error, ")])) from None
     except ValueError as error:
         raise UsageError(str(error)) from None
-    config = Config(connections=connections, profiles={NAME: Profile(mongo_import=settings)})
+    config = Config(connections=connections, profiles={NAME: profile})
     if kind == "duckdb":
         _refuse_if_open_here(config.connection("target").removeprefix("duckdb:///"))
     if settings.filter or settings.pipeline:
@@ -105,184 +102,20 @@ def _refuse_if_open_here(file: str) -> None:
         raise UsageError(f"this process has {file} open, and DuckDB lets in only one; close that connection")
 
 
-def _settings(config: Config) -> MongoImport:
-    settings = config.profiles[NAME].mongo_import
-    assert settings is not None
-    return settings
-
-
-def _versions(dump: str) -> list[str]:
-    """Describe the files of a dump, so that a call on a new one does not resume that on the old."""
-    path = Path(dump)
-    files = [path, *path.glob("*"), *path.glob("*/*")] if dump else []
-    dumped = (
-        file for file in files if file.is_file() and (file == path or re.search(r"\.[bj]son", file.name))
-    )
-    return sorted(f"{file} {file.stat().st_size} {file.stat().st_mtime_ns}" for file in dumped)
-
-
-def _home(config: Config, vars: Mapping[str, Any]) -> Path:
-    """The same for the same call, also with a new password."""
-    urls = [config.redact(config.connection(name)) for name in config.connections]
-    settings = _settings(config)
-    if settings.source or config.target_kind(settings) in ("parquet", "bson"):
-        urls += [str(config.root), *_versions(settings.source)]
-    call = variables.to_json([urls, config.profiles[NAME].model_dump(), sorted(vars.items())], "a variable")
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-    return state.absolute() / "tokenbus/imports" / hashlib.sha256(call).hexdigest()[:20]
-
-
-def _lock(home: Path) -> int:
-    """The folder's descriptor, once no other process uses the folder."""
-    while True:
-        try:
-            home.mkdir(0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise TokenbusError(
-                f"cannot keep the import's progress in {home}: {error.strerror}; set XDG_STATE_HOME"
-            ) from None
-        with suppress(FileNotFoundError):  # its last holder has just removed it
-            folder = os.open(home, os.O_RDONLY)
-            try:
-                try:
-                    fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    log.info("waiting for the same import in another process")
-                    fcntl.flock(folder, fcntl.LOCK_EX)
-                if os.path.samestat(os.fstat(folder), home.stat()):
-                    return os.dup(folder)
-            finally:
-                os.close(folder)
-
-
-def _status(project: Project) -> RunStatus | None:
-    with suppress(UsageError):  # there is no run yet
-        status: RunStatus = project.status(NAME)
-        return status
-    return None
-
-
-def _loads(status: RunStatus) -> StepProgress | None:
-    return next((step for step in status.steps if step.name.endswith(".load")), None)
-
-
-def _abandon(project: Project, vars: Mapping[str, Any]) -> None:
-    """Remove what the run has staged in the target."""
-    from tokenbus.consumers.mongo import direct  # which takes a while to load
-
-    config, variable = project.config, partial(variables.lookup, vars)
-    with closing(Portal()) as portal:
-        portal.call(direct.abandon(config, _settings(config), variable, project.stores.ledger.id))
-
-
-def _remove(project: Project, home: Path) -> None:
-    project.close()
-    gone = home.rename(home.with_suffix(f".{os.getpid()}"))  # at once, unlike its files
-    shutil.rmtree(gone)
-
-
-def _interrupted(home: Path, status: RunStatus, last_write: float) -> float:
-    """When the run was interrupted. A later call counts only if it read documents and finished a range.
-
-    The time is kept as that of an empty file, which is named after how far the run had come.
-    """
-    loads = _loads(status)
-    ranges, documents = loads.done if loads else 0, status.documents
-    notes = [*home.glob(f"interrupted-{ranges}-*"), *home.glob(f"interrupted-*-{documents}")]
-    when = max((note.stat().st_mtime for note in notes), default=last_write)
-    note = home / f"interrupted-{ranges}-{documents}"
-    note.touch()
-    os.utime(note, (when, when))
-    return when
-
-
-def _drop_stale_progress(config: Config, vars: Mapping[str, Any]) -> None:
-    """Give up a run that was interrupted long ago, since its ranges would pass for fresh ones."""
-    home = _home(config, vars)
-    folder = _lock(home)
-    try:
-        # Before the ledger is opened, which writes to it.
-        if not (writes := [file.stat().st_mtime for file in home.iterdir()]):
-            return
-        with Project(config.at(config.root, home=home)) as project:
-            if not (status := _status(project)):
-                return
-            interrupted = _interrupted(home, status, max(writes))
-            if time.time() - interrupted > STALE_SECONDS:
-                when = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(interrupted))
-                log.warning(
-                    "the same import was interrupted at %s UTC, over an hour ago; starting afresh", when
-                )
-                _abandon(project, vars)
-                _remove(project, home)
-    finally:
-        os.close(folder)
-
-
-def _wind_up(project: Project, vars: Mapping[str, Any]) -> bool:
-    """False if the run is to be resumed: it was stopped, or MongoDB broke off after some ranges."""
-    status = _status(project)
-    if status and status.state == "running":
-        return False
-    if not status:
-        return True
-    is_sql = project.config.target_kind(_settings(project.config)) == "sql"
-    if not status.ok:
-        loads = _loads(status)
-        if (
-            loads
-            and loads.done
-            and all(MongoUnavailable.caused(failure.error) for failure in status.failures)
-        ):
-            log.info("the ranges that were loaded are kept; the same call goes on with the rest")
-            return False
-        if loads or _settings(project.config).is_pattern or not is_sql:  # else nothing was staged
-            _abandon(project, vars)
-        return True
-    if not is_sql:
-        if project.config.connection("target").startswith("duckdb:"):  # it has the run's last record
-            _abandon(project, vars)
-        return True
-    target = project.stores.database("target")
-    try:
-        records.forget(target, project.stores.ledger.id)
-    finally:
-        target.engine.dispose()
-    return True
-
-
 def carry_out(config: Config, vars: Mapping[str, Any], run: Callable[[Project], RunStatus]) -> RunStatus:
     """`run` runs `NAME` with the id `NAME`, which resumes what a crash has left, or raises."""
-    _drop_stale_progress(config, vars)
-    with _opened(config, vars) as (project, resumed):
+    drop_stale_progress(config, vars)
+    with opened(config, vars) as (project, resumed):
         status = run(project)
     # A sync that was resumed has yet to apply what has changed since the earlier call.
-    is_behind = _settings(config).mode == "sync" and not (_settings(config).full or _settings(config).source)
+    is_behind = settings_of(config).mode == "sync" and not (
+        settings_of(config).full or settings_of(config).source
+    )
     if not resumed or (status.summaries[-1]["published"] and not is_behind):
         return status
     log.info("that was the end of the earlier call; %s", "catching up" if is_behind else "importing afresh")
-    with _opened(config, vars) as (project, _):
+    with opened(config, vars) as (project, _):
         return run(project)
-
-
-@contextmanager
-def _opened(config: Config, vars: Mapping[str, Any]) -> Iterator[tuple[Project, bool]]:
-    home = _home(config, vars)
-    folder = _lock(home)
-    try:
-        with Project(config.at(config.root, home=home)) as project:
-            if status := _status(project) if any(home.iterdir()) else None:
-                began = f"{status.started:%Y-%m-%d %H:%M:%S} UTC"
-                log.info("resuming the import that began at %s, whose progress is in %s", began, home)
-                project.retry(NAME)
-            try:
-                yield project, bool(status)
-            finally:
-                with suppress(TokenbusError):  # then the next call finds the run, and cleans up
-                    if _wind_up(project, vars):
-                        _remove(project, home)
-    finally:
-        os.close(folder)
 
 
 @contextmanager
@@ -297,14 +130,14 @@ def preview(config: Config, vars: Mapping[str, Any]) -> dict[str, Any]:
     from tokenbus.consumers.mongo import direct
 
     with closing(Portal()) as portal, _redacted(config):
-        return portal.call(direct.dry_run(config, _settings(config), partial(variables.lookup, vars)))
+        return portal.call(direct.dry_run(config, settings_of(config), partial(variables.lookup, vars)))
 
 
 def compare(config: Config, vars: Mapping[str, Any]) -> dict[str, Any]:
     from tokenbus.consumers.mongo import direct
 
     with closing(Portal()) as portal, _redacted(config):
-        return portal.call(direct.compare(config, _settings(config), partial(variables.lookup, vars)))
+        return portal.call(direct.compare(config, settings_of(config), partial(variables.lookup, vars)))
 
 
 async def keep_following(config: Config, vars: Mapping[str, Any]) -> None:
@@ -312,7 +145,7 @@ async def keep_following(config: Config, vars: Mapping[str, Any]) -> None:
     from tokenbus.consumers.mongo.following import Follower
 
     with _redacted(config):
-        await Follower(config, _settings(config), partial(variables.lookup, vars)).run()
+        await Follower(config, settings_of(config), partial(variables.lookup, vars)).run()
 
 
 def implied(settings: Mapping[str, Any], *, dry_run: bool, verify: bool, follow: bool) -> dict[str, Any]:

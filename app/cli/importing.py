@@ -115,6 +115,7 @@ def import_command(
     sample: Annotated[int | None, _option("N", "The documents whose fields become columns. [1000]")] = None,
     chunk_rows: Annotated[int | None, _option("N", "About how many documents a job loads. [100000]")] = None,
     lanes: Annotated[int | None, _option("N", "The most ranges to load at once.")] = None,
+    unpack_limit: Annotated[str | None, _option("SIZE", "The most that a dump may unpack to.")] = None,
     var: Vars = None,
     processes: Annotated[int | None, _option("N", "Runners. [one for each core, up to 8; SQLite: 1]")] = None,
     dry_run: Annotated[
@@ -138,6 +139,7 @@ def import_command(
         from tokenbus.contracts.config import expand
         from tokenbus.contracts.mongo import MongoImport, target_kind
         from tokenbus.contracts.mongo_steps import handlers_module
+        from tokenbus.import_progress import NAME
 
         with suppress(UsageError):  # which comes again, in its turn
             sql.connect(to)  # loads the driver once for all processes, and connects to nothing
@@ -146,6 +148,7 @@ def import_command(
         settings = {name: flags[name] for name in MongoImport.model_fields if flags.get(name) is not None}
         settings = importing.implied(settings, dry_run=dry_run, verify=verify, follow=follow)
         settings.pop("collection", None)
+        settings["unpack_limit"] = unpack_limit
         config = importing.configure(uri, collection, to, variables, columns=columns, **settings)
         if dry_run:
             output.result(importing.preview(config, variables)["text"])
@@ -156,7 +159,7 @@ def import_command(
         elif follow:
             _follow(importing.keep_following(config, variables))
         else:
-            name, again = importing.NAME, "the same command"
+            name, again = NAME, "the same command"
             run = partial(
                 working.follow,
                 profile=name,

@@ -28,7 +28,8 @@ _WHAT = 'the connection "target"'
 def _source_opened(reading: Reading) -> Iterator[None]:
     with tempfile.TemporaryFile() as unpacked:
         if reading.settings.source:
-            with reading.new_index(lambda: nullcontext(unpacked), tempfile.TemporaryFile, None) as index:
+            limit = next(iter(reading.config.steps.values())).unpack_limit
+            with reading.new_index(lambda: nullcontext(unpacked), tempfile.TemporaryFile, limit) as index:
                 index.add_path(reading.dump_path)
             unpacked.flush()
             reading.dump = Dump(index, DumpReader(lambda: shared(unpacked)))
@@ -45,7 +46,7 @@ def _task_that_only_reads(config: Config, settings: MongoImport, variable: Looku
         if config.target_kind(settings) == "parquet":
             database = parquet_stage(config, folder)
         else:
-            database = open_database(config.connection(settings.target), _WHAT)
+            database = open_database(config.connection(settings.target), _WHAT, only_reads=True)
             name, file = database.engine.name, Path(str(database.engine.url.database))
             if name in ("sqlite", "duckdb") and not file.exists():  # opening the file would create it
                 database = open_database(f"{name}:///{folder}/empty.db", _WHAT)

@@ -13,7 +13,7 @@ from tokenbus.consumers.mongo.reading import Reading
 from tokenbus.consumers.mongo.stages import Place, Stage
 from tokenbus.contracts.errors import DataError
 
-_NOT_IN_A_SEGMENT = re.compile(r"[/\\%\x00-\x1f\x7f]|^\.|\.$")
+_NOT_IN_A_SEGMENT = re.compile(r"[/\\%\x00-\x1f\x7f]|^[.~]|\.$")
 _ANY_COLLECTION = "\0"
 
 
@@ -41,7 +41,7 @@ def files_name(reading: Reading) -> str:
 
 
 def path_of(root: Path, name: str) -> Path:
-    return Path(os.path.normpath(root / os.path.expanduser(name)))
+    return Path(os.path.realpath(root / os.path.expanduser(name)))
 
 
 @contextmanager
@@ -83,15 +83,19 @@ def install(finished: Path, path: Path) -> None:
 class Folder(Place):
     """Its stages are hidden folders."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, root: Path) -> None:
+        self.path, self._root = path, root
 
     @classmethod
     def around(cls, reading: Reading) -> "Folder":
         """Give the innermost folder that holds all of an import's files."""
+        root, (start, has_pattern, _) = reading.config.root, files_name(reading).partition(_ANY_COLLECTION)
         return cls(
-            path_of(reading.config.root, os.path.dirname(files_name(reading).split(_ANY_COLLECTION)[0]))
+            path_of(root, os.path.dirname(start)) if has_pattern else path_of(root, start).parent, root
         )
+
+    def identity(self, target: str) -> str:
+        return str(path_of(self._root, target))
 
     def stage_path(self, stage: Stage) -> Path:
         return self.path / f".{stage.name}"

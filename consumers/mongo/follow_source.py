@@ -57,7 +57,7 @@ class FollowSource(Source):
         follower: Follower | TopicFollower
         if settings.topic:
             reading = Reading(config, settings, partial(lookup, {}))
-            follower = TopicFollower(self._stores, reading, self._read_in_full)
+            follower = TopicFollower(self._stores, reading, self._read_in_full, bool(self._error))
         else:
             name = f"{ledger.id} {self.name}"
             follower = Follower(config, settings, partial(lookup, {}), name, self._read_in_full)

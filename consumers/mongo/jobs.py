@@ -2,17 +2,16 @@
 
 from collections.abc import Collection, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
 from tokenbus.backends.payloads import scratch
 from tokenbus.consumers.mongo.decode.raw import pack, unpack
 from tokenbus.consumers.mongo.dumps.reader import DumpReader
-from tokenbus.consumers.mongo.reading import Dump, Reading
+from tokenbus.consumers.mongo.reading import Dump, Reading, server_source
 from tokenbus.consumers.mongo.sources.query import Query, could_become, variables
 from tokenbus.consumers.mongo.sources.reader import Reader, ServerReader
-from tokenbus.consumers.mongo.sources.server import Source
 from tokenbus.consumers.mongo.stages import CANCELLED, SKIPPED, Stage
 from tokenbus.consumers.mongo.targets import summaries
 from tokenbus.consumers.mongo.targets.state import digest
@@ -25,6 +24,7 @@ from tokenbus.contracts.variables import PREFIX, called, handed_on, lookup
 if TYPE_CHECKING:
     from tokenbus.consumers.job import Job
 
+T = TypeVar("T")
 _PER = "import_per"  # the variables that set apart the several ends of an earlier import in this chain
 
 
@@ -42,6 +42,17 @@ def hand_on(job: "Job", name: str, value: Any) -> None:
     job.vars.pop(called(name), None)
     if value is not None:
         job.vars[name] = msgspec.json.encode(value).decode()
+
+
+def handed_on_as(job: "Job", name: str, type_: type[T]) -> T | None:
+    text = job.vars.get(name) or job.vars.get(called(name))
+    return msgspec.json.decode(text, type=type_) if text else None
+
+
+def plan_of(job: "Job", name: str, type_: type[T]) -> T:
+    plan = handed_on_as(job, name, type_)
+    assert plan
+    return plan
 
 
 def open_source(job: "Job", reading: Reading) -> None:
@@ -82,12 +93,7 @@ class Selection(msgspec.Struct):
     def reader(self, job: "Job", collection: str, position: tuple[str, str] | None = None) -> Reader:
         if self.database is None:
             return DumpReader(job.open)
-        settings = settings_of(job)
-        url, is_private = (
-            job.step.config.connection(settings.connection),
-            bool(settings.exclude or settings.hash),
-        )
-        source = Source(url, self.database, collection, settings.time_limit, is_private)
+        source = server_source(job.step.config, settings_of(job), self.database, collection)
         return ServerReader(source, Query(**unpack(self.query)), position=position)
 
 

@@ -104,6 +104,8 @@ async def _survey_server(task: Task, collection: str, target: type[Target], hist
     now = await source.connect()
     found = _new_survey(task, Origin(source.server, source.database.name, collection), target, history)
     if (kind := await source.kind()) is None:
+        if task.kind == "parquet":  # which has no side table for the old rows
+            raise await source.missing()
         found.missing, found.nearest = True, await source.nearest_name()
         return found
     found.unique = kind == "collection" and all("$match" in stage for stage in query.pipeline or ())

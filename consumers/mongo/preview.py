@@ -6,11 +6,12 @@ from typing import Any
 from bson import json_util
 
 from tokenbus.consumers.mongo import folders, planning
-from tokenbus.consumers.mongo.copies.steps import target_of
+from tokenbus.consumers.mongo.copies.steps import checked_targets, copier_for, folder_of
 from tokenbus.consumers.mongo.planning import Survey
 from tokenbus.consumers.mongo.reading import Reading
 from tokenbus.consumers.mongo.schema.columns import Layout
 from tokenbus.consumers.mongo.schema.shaping import is_index
+from tokenbus.consumers.mongo.stages import Stage
 from tokenbus.consumers.mongo.synced_table import READS_A_DUMP, NoStream, streamed_uuid
 from tokenbus.consumers.mongo.targets.base import Target
 from tokenbus.consumers.mongo.targets.catalog import connected
@@ -26,24 +27,31 @@ async def preview(task: Task) -> dict[str, Any]:
     tables = [facts for facts, _ in previews]
     warnings = [warning for facts in tables for warning in facts["warnings"]]
     warnings += planning.check_paths(task, [found for _, found in previews])
+    warnings += task.dump.contents.warnings if task.dump else []
     if not previews:
         warnings.append(f'no collection matches "{task.collection}"')
     lines = [line for facts, found in previews for line in _lines(facts, found.whole, bool(task.dump))]
-    text = "\n".join([*lines, *(f"warning: {warning}" for warning in warnings)])
+    text = _text(lines, warnings)
     return ({"tables": tables} if task.regex else tables[0]) | {"warnings": warnings, "text": text}
 
 
 async def preview_copy(reading: Reading) -> dict[str, Any]:
     """A dry run of a copy, which has no columns."""
+    warnings = list(reading.dump.contents.warnings if reading.dump else ())
+    copier = copier_for(reading.config, reading.settings, Stage("", "", 0, ""), folder_of(reading))
     tables: list[dict[str, Any]] = [
-        {"source": name, "table": target_of(reading, name), "ranges": len(await reading.tokens(name))}
-        for name in await reading.collections()
+        {"source": name, "table": target, "ranges": len(await reading.tokens(name))}
+        for target, name in (await checked_targets(reading, copier, warnings.append)).items()
     ]
     lines = [
         f"{quoted(each['source'])} would go to {quoted(each['table'])}, in {counted(each['ranges'], 'range')}"
         for each in tables
     ]
-    return {"tables": tables, "warnings": [], "text": "\n".join(lines) or "no collection matches"}
+    return {"tables": tables, "warnings": warnings, "text": _text(lines, warnings)}
+
+
+def _text(lines: list[str], warnings: list[str]) -> str:
+    return "\n".join([*lines, *(f"warning: {warning}" for warning in warnings)])
 
 
 async def _preview(task: Task, collection: str) -> tuple[dict[str, Any], Survey]:

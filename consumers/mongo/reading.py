@@ -11,7 +11,8 @@ import msgspec
 
 from tokenbus.consumers.mongo.decode.paths import Path
 from tokenbus.consumers.mongo.decode.shaper import Shaper
-from tokenbus.consumers.mongo.dumps.index import DumpIndex, Wanted
+from tokenbus.consumers.mongo.dumps.choice import Wanted, some_of
+from tokenbus.consumers.mongo.dumps.index import DumpIndex
 from tokenbus.consumers.mongo.schema.columns import EXTRA, Declared
 from tokenbus.consumers.mongo.schema.shaping import KEY_TYPE, Shaping
 from tokenbus.consumers.mongo.sources import ranges
@@ -41,6 +42,11 @@ def hash_key(settings: MongoImport) -> bytes:
     if not (key := expand(settings.hash_key or "", "hash_key")):
         raise UsageError("hash_key is empty; hash needs a key")
     return key.encode(errors="surrogateescape")
+
+
+def server_source(config: Config, settings: MongoImport, database: str | None, collection: str) -> Source:
+    url, is_private = config.connection(settings.connection), bool(settings.exclude or settings.hash)
+    return Source(url, database, collection, settings.time_limit, is_private)
 
 
 def _declared_columns(settings: MongoImport) -> dict[str, Declared]:
@@ -100,9 +106,8 @@ class Reading:
 
     def source(self, collection: str | None = None) -> Source:
         """A collection on the server; with none named, any of the database, for what concerns all."""
-        settings, name = self.settings, collection or ("any" if self.regex else self.collection)
-        url, is_private = self.config.connection(settings.connection), bool(self.shaping.concealed)
-        return Source(url, self.database_name, name, settings.time_limit, is_private)
+        name = collection or ("any" if self.regex else self.collection)
+        return server_source(self.config, self.settings, self.database_name, name)
 
     async def stream(self) -> ChangeStream:
         source = self.source()
@@ -131,13 +136,23 @@ class Reading:
             return [self.collection]
         return sorted(filter(re.compile(self.regex).match, await self.source().names()))
 
+    async def without_views(self, warn: Callable[[str], None]) -> list[str]:
+        """Give the collections, but none that a pattern matches and that has no documents of its own."""
+        names = await self.collections()
+        if self.dump or not self.regex:
+            return names
+        kinds = await self.source().kinds()
+        if others := [name for name in names if kinds.get(name, "collection") != "collection"]:
+            warn(f"views and time series are left out; to read their documents, name each: {some_of(others)}")
+        return [name for name in names if name not in others]
+
     async def tokens(self, collection: str) -> list[Any]:
         """Cut a collection into ranges. One that is missing is an error."""
         if self.dump:
             return self.dump.tokens(collection)
         source = self.source(collection)
         if (kind := await source.kind()) is None:
-            raise DataError(f'the collection "{source.name}" does not exist{await source.nearest_name()}')
+            raise await source.missing()
         if ranges.why_whole(self.query, kind):
             return [[None, None]]
         return (await ranges.cut(source, self.query, self.settings.chunk_rows))[0]

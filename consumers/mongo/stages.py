@@ -57,6 +57,10 @@ class Place(ABC):
     @abstractmethod
     async def remove(self, name: str) -> None: ...
 
+    def identity(self, target: str) -> str:
+        """Give what all spellings of a target's name have in common."""
+        return target
+
     async def _stages(self) -> dict[str, Stage]:
         return {name: stage for name in await self.names() if (stage := Stage.of(name))}
 
@@ -77,7 +81,7 @@ class Place(ABC):
         """Tell the older runs that they are not to replace a target any more."""
         for other in set((await self._stages()).values()):
             if other.began < stage.began:
-                await self.mark(f"{other.name_for(target)}_overtaken")
+                await self.mark(f"{other.name_for(self.identity(target))}_overtaken")
 
     async def is_overtaken(self, stage: Stage, target: str) -> bool:
-        return f"{stage.name_for(target)}_overtaken" in await self.names()
+        return f"{stage.name_for(self.identity(target))}_overtaken" in await self.names()

@@ -21,7 +21,7 @@ from tokenbus.consumers.mongo.targets.catalog import Catalog, locked, refusals
 from tokenbus.consumers.mongo.targets.state import Loaded, Plan, Run, digest
 from tokenbus.consumers.mongo.task import Scope, Task, open_database, parquet_stage
 from tokenbus.contracts.errors import DataError, UsageError
-from tokenbus.contracts.variables import called, lookup
+from tokenbus.contracts.variables import lookup
 
 if TYPE_CHECKING:
     from tokenbus.consumers.job import Job
@@ -33,11 +33,12 @@ _STAGE = "import_stage"
 
 class _ParquetStage(msgspec.Struct):
     folder: str
+    root: str
     stage: Stage
 
     @property
     def place(self) -> Folder:
-        return Folder(Path(self.folder))
+        return Folder(Path(self.folder), Path(self.root))
 
 
 class _Ending(msgspec.Struct):
@@ -49,8 +50,7 @@ class _Ending(msgspec.Struct):
 
 
 def _parquet_stage(job: "Job") -> _ParquetStage | None:
-    text = job.vars.get(_STAGE) or job.vars.get(called(_STAGE))
-    return msgspec.json.decode(text, type=_ParquetStage) if text else None
+    return jobs.handed_on_as(job, _STAGE, _ParquetStage)
 
 
 async def _open_parquet_stage(job: "Job") -> _ParquetStage | None:
@@ -59,7 +59,7 @@ async def _open_parquet_stage(job: "Job") -> _ParquetStage | None:
     folder, stage = Folder.around(reading), jobs.new_stage(job, folders.files_name(reading))
     await folder.sweep(job.step.ledger_id, job.step.is_open)
     await folder.mark(stage.name)
-    return _ParquetStage(str(folder.path), stage)
+    return _ParquetStage(str(folder.path), str(reading.config.root), stage)
 
 
 def _database(job: "Job") -> Server:
@@ -123,8 +123,7 @@ async def plan(job: "Job") -> None:
 
 
 def _single_plan(job: "Job") -> Plan | None:
-    text = job.vars.get(called(_PLAN))
-    return msgspec.json.decode(text, type=Plan) if text else None
+    return jobs.handed_on_as(job, _PLAN, Plan)
 
 
 def _plan_and_range(job: "Job", catalog: Catalog) -> tuple[Plan, Any]:
@@ -217,7 +216,8 @@ async def _end_all(job: "Job", ending: _Ending) -> tuple[list[Run], list[str]]:
 async def finish(job: "Job") -> None:
     step, errors, staged = job.step, list[str](), _parquet_stage(job)
     single = _single_plan(job)
-    ending = single or msgspec.json.decode(job.vars[called(_ENDING)], type=_Ending)
+    ending = single or jobs.handed_on_as(job, _ENDING, _Ending)
+    assert ending
     # A stage goes with its records, so an attempt that follows finds them in the ledger.
     ended = step.records(f"{staged.stage.name} ended", list[Run]).get("") if staged else None
     if ended is None and isinstance(ending, _Ending):

@@ -10,7 +10,7 @@ from tokenbus.backends.sql import connect
 from tokenbus.backends.sql.database import Server
 from tokenbus.consumers.mongo import folders
 from tokenbus.consumers.mongo.reading import Reading
-from tokenbus.consumers.mongo.sources.query import Lookup
+from tokenbus.consumers.mongo.sources.query import Lookup, variables
 from tokenbus.consumers.mongo.targets import where
 from tokenbus.consumers.mongo.targets.base import Table, Target
 from tokenbus.consumers.mongo.targets.state import digest
@@ -30,7 +30,7 @@ class Scope:
     is_leased: bool = False
 
 
-def open_database(url: str, what: str) -> Server:
+def open_database(url: str, what: str, *, only_reads: bool = False) -> Server:
     """Give the SQL database that an import fills. It connects at first use."""
     if not url.startswith("duckdb:"):
         return connect(url, what)
@@ -38,7 +38,10 @@ def open_database(url: str, what: str) -> Server:
 
     if not url.startswith("duckdb:///") or url.endswith(":memory:"):
         raise UsageError(f"{what} needs a file, such as duckdb:///data.duckdb")
-    return DuckDBFile(Path(url.removeprefix("duckdb:///")))
+    file = Path(url.removeprefix("duckdb:///"))
+    if variables(file.name):
+        raise UsageError(f"{what} is one DuckDB file, whose name takes no variables; put them in table")
+    return DuckDBFile(file, is_read_only=only_reads)
 
 
 def parquet_stage(config: Config, folder: Path) -> Server:

@@ -132,7 +132,7 @@ def test_an_import_waits_for_another_process_and_refuses_its_own_open_connection
     with Site(tmp_path) as site, subprocess.Popen([sys.executable, "-c", hold], **pipes) as holder:
         holder.stdout.readline()
         process = site.start(*duck.arguments())
-        until(lambda: f"(PID {holder.pid}) to close" in process.log.read_text())
+        until(lambda: f"(PID {holder.pid}) has it open" in process.log.read_text())
         holder.communicate(b"\n")
         assert process.wait() == 0
     assert duck.values("_id") == [(1,)]

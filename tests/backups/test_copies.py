@@ -35,7 +35,7 @@ def test_each_document_keeps_its_bytes_through_a_file(lite, other, other_url, tm
     done = site.command(
         "import", lite.mongo_url, "things", "--to", "backups/things.bson.gz", "--chunk-rows", 100
     )
-    assert '312 documents into "backups/things.bson.gz" (replace)' in done.stdout
+    assert '313 documents into "backups/things.bson.gz" (replace)' in done.stdout
     assert sorted(split(gzip.decompress(file.read_bytes()))) == documents
     assert [path.name for path in file.parent.iterdir()] == [file.name]
 
@@ -51,13 +51,17 @@ def test_mongorestore_reads_a_folder_of_every_collection(lite, other, other_url,
     for name in names:
         insert(lite.mongo[name], ORDINARY[:3])
     lite.mongo.create_collection("empty")
+    lite.mongo.create_collection("view", viewOn="things")
     summary = copy(lite.mongo_url, tmp_path / "shop/{collection}.bson", "*")
     assert (summary["rows"], len(summary["summaries"])) == (9, 4)
+    assert any("views and time series are left out" in warning for warning in summary["warnings"])
     mongo_tool("mongorestore", other_url, "--db", other.name, tmp_path / "shop")
     assert {name: stored(other[name]) for name in names} == dict.fromkeys(names, ORDINARY[:3])
     assert (tmp_path / "shop/empty.bson").read_bytes() == b""
     with pytest.raises(TokenbusError, match="would both fill"):
-        copy(lite.mongo_url, tmp_path / "all.bson", "*")
+        copy(lite.mongo_url, tmp_path / "all.bson", "*", dry_run=True)
+    with pytest.raises(TokenbusError, match="is the source itself"):
+        copy(tmp_path / "shop/things.bson", tmp_path / "shop/things.bson", dry_run=True)
 
 
 def test_a_file_is_replaced_only_by_a_whole_one_and_keeps_its_permissions(lite, tmp_path):
@@ -71,7 +75,8 @@ def test_a_file_is_replaced_only_by_a_whole_one_and_keeps_its_permissions(lite, 
     with pytest.raises(TokenbusError, match="divide"):
         copy(lite.mongo_url, file, pipeline=fails_late, chunk_rows=100)
     assert split(file.read_bytes()) == ORDINARY[:2]
-    copy(lite.mongo_url, file)
+    (tmp_path / "link.bson").symlink_to(file)
+    copy(lite.mongo_url, tmp_path / "link.bson")
     assert split(file.read_bytes()) == ORDINARY
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     assert list(file.parent.iterdir()) == [file]
@@ -135,6 +140,23 @@ def test_a_filled_collection_is_replaced_only_on_request_and_keeps_its_indexes(l
     assert stored(other.things) == sorted(ORDINARY)
     assert list(indexes(other.things)) == ["_id_", "price_1"]
     assert other.list_collection_names() == ["things"]
+
+
+def test_no_collection_is_replaced_unless_all_can_be(lite, other, other_url):
+    for name in ("orders", "users"):
+        lite.mongo[name].insert_many([{"name": "twin"}, {"name": "twin"}])
+        other[name].insert_one({"_id": "old"})
+    other.users.create_index("name", unique=True)
+    with pytest.raises(TokenbusError, match=rf"failed to write {other.name}\.users: .*duplicate key"):
+        copy(lite.mongo_url, other_url, "*", mode="replace")
+    assert [list(other[name].find()) for name in other.list_collection_names()] == [[{"_id": "old"}]] * 2
+
+
+def test_a_missing_collection_leaves_a_parquet_file_as_it_is(lite, tmp_path):
+    (tmp_path / "things.parquet").write_bytes(b"old")
+    with pytest.raises(TokenbusError, match="does not exist"):
+        copy(lite.mongo_url, tmp_path / "things.parquet")
+    assert (tmp_path / "things.parquet").read_bytes() == b"old"
 
 
 def test_the_source_itself_is_refused_under_any_name(lite):
@@ -254,13 +276,13 @@ def test_a_fan_out_fills_one_file_together_or_not_at_all(embedded, lite, kind):
 
 @pytest.mark.parametrize("kind", ["bson", "parquet"])
 def test_a_variable_in_a_path_is_one_segment(embedded, lite, kind):
-    groups = ["North", "north", "../up", ".."]
+    groups = ["North", "north", "../up", "..", "~"]
     lite.fill(*({"n": n, "group": group} for n, group in enumerate(groups, 1)))
     file = f"out/{{group}}/things.{kind}"
     project = embedded.open(PROFILES.format(mongo=lite.mongo_url, file=file, pipeline=BY_GROUP), HANDLERS)
     assert project.run("split", vars={"groups": groups}, processes=1).ok
     found = {path.parent.name: numbers_in(path) for path in embedded.folder.rglob(f"things.{kind}")}
-    assert found == {"North": [1], "north": [2], "%2E.%2Fup": [3], "%2E%2E": [4]}
+    assert found == {"North": [1], "north": [2], "%2E.%2Fup": [3], "%2E%2E": [4], "%7E": [5]}
 
 
 @pytest.mark.parametrize("kind", ["bson", "parquet"])

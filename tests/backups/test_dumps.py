@@ -1,6 +1,7 @@
 """Each form that mongodump and mongoexport write is read, and a damaged one fails with its byte offset."""
 
 import gzip
+import re
 import shutil
 import struct
 import tarfile
@@ -12,10 +13,11 @@ import tokenbus
 from tests.backups.tools import DEPRECATED, ONLY_AS_BYTES, element, insert, mongo_tool, ordinary, read_dump
 from tests.mongo.oracle import assert_holds
 from tests.mongo.test_any_documents import cases
-from tests.site import Site
+from tests.site import Site, until
 from tokenbus import TokenbusError, UsageError
 from tokenbus.consumers.mongo.decode.raw import document
 
+LONG_NAME = "заказы_" * 8
 ORDINARY = [ordinary(n) for n in range(50)]
 
 
@@ -23,6 +25,7 @@ ORDINARY = [ordinary(n) for n in range(50)]
 def shop(lite):
     insert(lite.things, ORDINARY + DEPRECATED + ONLY_AS_BYTES)
     insert(lite.mongo["a/b c+d"], ORDINARY[:2])
+    insert(lite.mongo[LONG_NAME], ORDINARY[:3])
     insert(lite.mongo["oplog"], ORDINARY[:1])
     lite.mongo.create_collection("empty")
     lite.mongo.create_collection("view", viewOn="things")
@@ -31,7 +34,7 @@ def shop(lite):
 
 def test_each_form_of_mongodump_is_read(shop, tmp_path):
     wanted = {"things": ORDINARY + DEPRECATED + ONLY_AS_BYTES, "a/b c+d": ORDINARY[:2], "empty": []}
-    wanted["oplog"] = ORDINARY[:1]
+    wanted |= {"oplog": ORDINARY[:1], LONG_NAME: ORDINARY[:3]}
 
     def collections(path):
         return {name: found for name, found in read_dump(path).items() if name != "system.views"}
@@ -89,10 +92,10 @@ def test_the_command_imports_a_dump_with_no_collection_named(shop, tmp_path):
     site, arguments = Site(tmp_path), ("import", "shop.gz", "--to", shop.target_url)
     assert '"things", which would be created' in site.command(*arguments, "--dry-run").stdout
     done = site.command(*arguments)
-    assert '60 rows into "things"' in done.stdout
+    assert '61 rows into "things"' in done.stdout
     assert 'a view or a time series, which leaves out "view"' in done.stderr
-    assert shop.tables() == ["a/b c+d", "empty", "oplog", "things"]
-    assert '"things" (60 rows) equals its source' in site.command(*arguments, "--verify").stdout
+    assert shop.tables() == ["a/b c+d", "empty", "oplog", "things", LONG_NAME]
+    assert '"things" (61 rows) equals its source' in site.command(*arguments, "--verify").stdout
     assert "it holds" in site.command(*arguments, "thing", status=1).stderr
     assert (
         "a dump has no server, so it takes no filter"
@@ -144,6 +147,10 @@ TEXT_TOO_LONG = document(element("_id", 1) + b"\x02t\0" + struct.pack("<i", 9) +
         (LINES, b'{"_id": 1, "a": {}\n' + LINES, "damaged document at byte {}: Expecting ','"),
         (LINES, b"17\n" + LINES, "damaged document at byte {}: it is no JSON object"),
         (LINES, b'{"a": {"$oid": "secret"}}\n', r"damaged document at byte {}: a \$oid in it is no valid"),
+        (LINES, b'{"a": {"$oid": null}}', r"damaged document at byte {}: a \$oid"),
+        (LINES, b'{"a": {"$undefined": false}}', r"damaged document at byte {}: a \$undefined"),
+        (LINES, b'{"a": {"$date": "2024-01-01T00:00:00.0001Z"}}', r"damaged document at byte {}: a \$date"),
+        (LINES, b'{"a": {"$binary": {"base64": "YW*Jj", "subType": "00"}}}', r"at byte {}: a \$binary"),
         (LINES, b'{"a": 99999999999999999999}\n', "damaged document at byte {}: .* more than 64 bits"),
         (LINES, b'{"a": "\xe9"}\n', "damaged document at byte {}: .* not valid UTF-8"),
         (LINES, b'{"a":' * 300 + b"1" + b"}" * 300, "damaged document at byte {}: it nests more than 200"),
@@ -189,7 +196,8 @@ def test_what_is_no_dump_is_refused(tmp_path):
     for data, message in [
         (b"", "is empty"),
         (gzip.compress(b""), "is empty"),
-        (b"id,name\n1,Ann\n", "is it what mongodump or mongoexport writes"),
+        (b"id,name\n1,Ann\n", "is neither BSON nor JSON"),
+        (b"PAR1\x15" + bytes(9), "has the format parquet"),
         (b"7z\xbc\xaf\x27\x1c" + bytes(20), "7z archive"),
     ]:
         with pytest.raises(TokenbusError, match=message):
@@ -238,3 +246,40 @@ def test_a_profile_imports_its_payload(site, lite):
     refused = site.command("run", "live", "plain.bson", status=1).stderr
     assert 'would ignore plain.bson; to import that, set source = "payload"' in refused
     assert lite.tables() == ["packed", "plain"]
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_dumped_folder_needs_each_bson_file_and_names_what_it_leaves_out(tmp_path, is_packed):
+    def imported():
+        source = shutil.make_archive(tmp_path / "dump", "tar", tmp_path, "shop") if is_packed else folder
+        return tokenbus.import_collection(source, to=tmp_path / "{collection}.bson", dry_run=True)
+
+    (folder := tmp_path / "shop").mkdir()
+    for name, data in {
+        "a.json": b"{}",
+        "b.json": b"no JSON",
+        "things.bson": ORDINARY[0],
+        "z.json": b"{}",
+    }.items():
+        (folder / name).write_bytes(data)
+    assert [each["source"] for each in imported()["tables"]] == ["things"]
+    assert re.search(r"left out: .*a\.json.*z\.json", imported()["warnings"][0])
+    (folder / "users.metadata.json").write_text('{"type": "collection", "indexes": []}')
+    with pytest.raises(TokenbusError, match='metadata of the collection "users", but not its'):
+        imported()
+
+
+def test_a_call_on_a_changed_dump_starts_afresh_and_removes_the_unpacked_one(tmp_path, state):
+    (tmp_path / "dump").mkdir()
+    dump = tmp_path / "dump/things.ndjson.gz"
+    dump.write_bytes(gzip.compress(LINES * 10, 1))
+    with Site(tmp_path) as site:
+        arguments = ("import", "dump", "--to", "things.bson", "--chunk-rows", 1, "--processes", 1)
+        process = site.start(*arguments)
+        until(lambda: any(tmp_path.glob(".tokenbus_stage_*/*-0")))
+        process.kill()
+        assert process.wait() and any(state.glob("*/payloads/*.payload"))
+        dump.write_bytes(gzip.compress(b'{"_id": "new"}'))
+        assert "its dump has changed; starting afresh" in site.command(*arguments).stderr
+    assert (tmp_path / "things.bson").read_bytes() == bson.encode({"_id": "new"})
+    assert not [*state.iterdir(), *tmp_path.glob(".tokenbus_stage_*")]

@@ -95,7 +95,7 @@ def test_a_sync_that_fails_keeps_its_position(embedded, shop):
     call(project)
     database.things.insert_many([{"_id": 1}, {"_id": 2, "text": "x" * 600_000}])
     failed = call(project)
-    assert "the event for _id 2 takes 600,019 bytes" in failed.cause
+    assert 'the event for _id 2 of "things" takes 600,019 bytes' in failed.cause
     project.cancel(failed.id)
     database.things.update_one({"_id": 2}, {"$unset": {"text": 1}})
     assert call(project).ok
@@ -130,3 +130,25 @@ def test_a_sync_needs_a_stream_and_takes_no_filter(embedded, lite):
     ]:
         with pytest.raises(UsageError, match=message):
             parse(PROFILES.format(mongo=lite.mongo_url, settings=settings).encode(), "tokenbus.toml")
+
+
+@pytest.mark.slow
+def test_a_follower_that_keeps_failing_sends_nothing_again(embedded, shop):
+    url, database = shop
+    database.later.insert_one({"_id": "a"})
+    database.things.insert_many([*({"_id": n} for n in range(30_000)), {"_id": 10**6, "text": "x" * 600_000}])
+    database.create_collection("view", viewOn="things")
+    project = opened(embedded, url, 'collection = "*", mode = "sync", follow = true')
+    worker = embedded.start("work", "--processes", 1)
+    until(lambda: "cannot follow" in worker.log.read_text())
+    until(lambda: len(embedded.notes()) > 1000)
+
+    def reads():
+        return database.client.admin.command("top")["totals"][f"{database.name}.things"]["queries"]["count"]
+
+    before = reads()
+    until(lambda: reads() >= before + 2)
+    database.things.delete_one({"_id": 10**6})
+    until(lambda: len(latest(embedded)) == 30_001, 120)
+    assert len(embedded.notes()) <= 2 * 30_001  # its range once more, and not at each retry
+    until(lambda: project.status().ok)

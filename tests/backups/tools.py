@@ -13,7 +13,8 @@ from bson.raw_bson import RawBSONDocument
 from tests.servers.mongodb import tool
 from tests.servers.programs import run
 from tokenbus.consumers.mongo.decode.raw import RAW, document
-from tokenbus.consumers.mongo.dumps.index import DumpIndex, Wanted
+from tokenbus.consumers.mongo.dumps.choice import Wanted
+from tokenbus.consumers.mongo.dumps.index import DumpIndex
 from tokenbus.consumers.mongo.dumps.reader import DumpReader
 
 
@@ -59,6 +60,7 @@ DEPRECATED = [
 ONLY_AS_BYTES = [
     document(element("_id", 8) + b"\x01nan\0" + struct.pack("<Q", 0x7FF8_0000_DEAD_BEEF)),
     document(element("_id", 9) + b"\x02bad\0" + text(b"\xff\xfe")),
+    document(element("_id", 13) + b"\x04odd\0" + document(b"\x050\0\x07\0\0\0\x02\x09\0\0\0abc")),
     bson.encode({"_id": 10, "zero": bson.Timestamp(0, 0)}),
 ]
 

@@ -84,7 +84,9 @@ def storm(plan, folder, report=lambda line: None):
             if sites[-1].ledger == "postgres":
                 sites[-1].history.ledger_crashes = servers.crashes
         courses, next_report = [Course(site, timers) for site in sites], 0
-        while sum(course.step() for course in courses) or servers.busy or not timers.empty():
+        turns = deque(courses)  # so that no site always wins when both want to restart a server
+        while sum(course.step() for course in turns) or servers.busy or not timers.empty():
+            turns.rotate()
             timers.run(blocking=False)
             if time.monotonic() > next_report:
                 next_report = time.monotonic() + 30

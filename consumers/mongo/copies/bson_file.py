@@ -16,7 +16,7 @@ from tokenbus.consumers.mongo.folders import Folder
 from tokenbus.consumers.mongo.reading import Reading
 from tokenbus.consumers.mongo.stages import Stage
 from tokenbus.consumers.mongo.targets.state import digest
-from tokenbus.contracts.errors import DataError
+from tokenbus.contracts.errors import DataError, UsageError
 
 _GZIP_LEVEL = 3
 _COPY_BYTES = 4 << 20
@@ -37,9 +37,13 @@ class BsonFile(Copier):
     def _path(self, target: str) -> Path:
         return folders.path_of(self._root, target)
 
+    async def check(self, target: str, reading: Reading, collection: str) -> None:
+        folders.refuse_folder(path := self._path(target))
+        source = reading.dump and reading.dump.contents.collections[collection].path
+        if source and path.exists() and path.samefile(source):
+            raise UsageError(f'the target "{target}" is the source itself; name another file')
+
     async def prepare(self, target: str, reading: Reading, collection: str) -> str:
-        folders.refuse_folder(self._path(target))
-        await self.place.mark(self.stage.name)
         return ""
 
     async def write(self, target: str, piece: str, batches: AsyncIterator[Batch]) -> None:

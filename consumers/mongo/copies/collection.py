@@ -39,7 +39,7 @@ class MongoDatabase(Place):
             raise UsageError(f"the target: {str(error).removesuffix(', or set database')}") from None
 
     def collection(self, name: str) -> Source:
-        return Source(self._url, None, name, verb="write")
+        return Source(self._url, None, name, is_target=True)
 
     async def names(self) -> list[str]:
         return await self.any.names()
@@ -76,6 +76,10 @@ async def _source_definition(reading: Reading, collection: str, target: str) -> 
     return {}, [f'the user may not list the options and indexes of "{source.name}", so "{target}" gets none']
 
 
+def _may_replace(reading: Reading) -> bool:
+    return "mode" in reading.settings.model_fields_set
+
+
 def _inserts(batch: Batch) -> Iterator[list[RawBSONDocument]]:
     """Part a batch into lists that each fit into a command."""
     documents: list[RawBSONDocument] = []
@@ -96,7 +100,7 @@ def _index(found: Document, options: Document) -> dict[str, Any]:
     return {"collation": {"locale": "simple"}, **index} if "collation" in options else index
 
 
-class Collection(Copier):
+class CollectionCopier(Copier):
     def __init__(self, database: MongoDatabase, stage: Stage) -> None:
         super().__init__(database, stage)
         self._database = database
@@ -120,22 +124,23 @@ class Collection(Copier):
             raise UsageError(f'the target "{old.name}" has documents; to replace them, set mode = "replace"')
         return await old.definition()
 
-    async def _refuse_source(self, target: str, source: Source) -> None:
-        """Two URLs may lead to one server. Then the source's shows the staging collection too."""
-        old = self._database.collection(target)
-        if source.name == old.name:
-            await self._database.mark(self.stage.name)
-            if source.server == old.server or self.stage.name in await source.names():
-                raise UsageError(
-                    f'the target "{old.name}" is the source itself; set another table or database'
-                )
-
-    async def prepare(self, target: str, reading: Reading, collection: str) -> str:
+    async def check(self, target: str, reading: Reading, collection: str) -> None:
         if target.startswith(("system.", "tokenbus_stage_")):
             raise UsageError(f'the name "{target}" is reserved; set another table')
-        if not reading.dump:
-            await self._refuse_source(target, reading.source(collection))
-        may_replace = "mode" in reading.settings.model_fields_set
+        old = self._database.collection(target)
+        source = None if reading.dump else reading.source(collection)
+        is_namesake = source and source.name == old.name
+        # Two URLs may lead to one server. Then both show the stage.
+        if (
+            source
+            and is_namesake
+            and (source.server == old.server or self.stage.name in await source.names())
+        ):
+            raise UsageError(f'the target "{old.name}" is the source itself; set another table or database')
+        await self._old_definition(target, _may_replace(reading))
+
+    async def prepare(self, target: str, reading: Reading, collection: str) -> str:
+        may_replace = _may_replace(reading)
         definition, warnings = await self._old_definition(target, may_replace), list[str]()
         if definition is None:
             definition, warnings = await _source_definition(reading, collection, target)

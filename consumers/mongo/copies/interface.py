@@ -22,8 +22,12 @@ class Copier(ABC):
         self.place, self.stage = place, stage
 
     @abstractmethod
+    async def check(self, target: str, reading: Reading, collection: str) -> None:
+        """Refuse a target that cannot be replaced. It writes nothing."""
+
+    @abstractmethod
     async def prepare(self, target: str, reading: Reading, collection: str) -> str:
-        """Refuse a target that cannot be replaced, or make room for it. Gives a text for `assemble`."""
+        """Make room for a target's documents. Gives a text for `assemble`."""
 
     @abstractmethod
     async def write(self, target: str, piece: str, batches: AsyncIterator[Batch]) -> None:

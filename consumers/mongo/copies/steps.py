@@ -3,7 +3,7 @@
 They keep their records in the ledger, since a file has no room for any.
 """
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,8 +13,8 @@ import msgspec
 from tokenbus.consumers import tuning
 from tokenbus.consumers.mongo import folders, jobs
 from tokenbus.consumers.mongo.copies.bson_file import BsonFile
-from tokenbus.consumers.mongo.copies.collection import Collection, MongoDatabase
-from tokenbus.consumers.mongo.copies.interface import Assembled, Copier
+from tokenbus.consumers.mongo.copies.collection import CollectionCopier, MongoDatabase
+from tokenbus.consumers.mongo.copies.interface import Copier
 from tokenbus.consumers.mongo.decode.scan import Batch
 from tokenbus.consumers.mongo.folders import Folder
 from tokenbus.consumers.mongo.jobs import Selection
@@ -24,8 +24,9 @@ from tokenbus.consumers.mongo.stages import OVERTAKEN, SKIPPED, Stage
 from tokenbus.consumers.mongo.targets import summaries
 from tokenbus.consumers.mongo.targets.state import digest
 from tokenbus.consumers.mongo.targets.summaries import Summary
+from tokenbus.contracts.config import Config
 from tokenbus.contracts.errors import DataError, UsageError
-from tokenbus.contracts.variables import called
+from tokenbus.contracts.mongo import MongoImport
 
 if TYPE_CHECKING:
     from tokenbus.consumers.job import Job
@@ -60,34 +61,46 @@ def target_of(reading: Reading, collection: str) -> str:
     return reading.filled(reading.template, collection)
 
 
+def copier_for(config: Config, settings: MongoImport, stage: Stage, folder: str | None) -> Copier:
+    if folder:
+        return BsonFile(Folder(Path(folder), config.root), stage, config.root)
+    return CollectionCopier(MongoDatabase(config.connection(settings.target)), stage)
+
+
+def folder_of(reading: Reading) -> str | None:
+    return str(Folder.around(reading).path) if reading.kind == "bson" else None
+
+
+async def checked_targets(reading: Reading, copier: Copier, warn: Callable[[str], None]) -> dict[str, str]:
+    """Give each target with its collection, or refuse the copy. It writes nothing."""
+    sources: dict[str, str] = {}
+    for collection in await reading.without_views(warn):
+        target = target_of(reading, collection)
+        if (other := sources.setdefault(target, collection)) != collection:
+            raise UsageError(
+                f'"{other}" and "{collection}" would both fill "{target}"; put {{collection}} in it'
+            )
+        await copier.check(target, reading, collection)
+    if not sources:
+        raise DataError(f'no collection matches "{reading.collection}"')
+    return sources
+
+
 def _copier(job: "Job", plan: _Plan) -> Copier:
-    config = job.step.config
-    if plan.folder:
-        return BsonFile(Folder(Path(plan.folder)), plan.stage, config.root)
-    return Collection(MongoDatabase(config.connection(jobs.settings_of(job).target)), plan.stage)
-
-
-def _plan_of(job: "Job") -> _Plan:
-    return msgspec.json.decode(job.vars[called(_PLAN)], type=_Plan)
+    return copier_for(job.step.config, jobs.settings_of(job), plan.stage, plan.folder)
 
 
 async def plan(job: "Job") -> None:
     step, reading = job.step, jobs.reading_of(job)
     per, variables = jobs.target_variables(job, reading), jobs.fingerprints(job)
     jobs.open_source(job, reading)
-    folder = str(Folder.around(reading).path) if reading.kind == "bson" else None
     stage = jobs.new_stage(job, target_of(reading, reading.collection))
-    planned = _Plan(stage, folder, Selection.of(reading), per)
-    copier, tokens, sources = _copier(job, planned), [], dict[str, str]()
+    planned = _Plan(stage, folder_of(reading), Selection.of(reading), per)
+    copier, tokens = _copier(job, planned), []
     await copier.place.sweep(step.ledger_id, step.is_open)
-    if not (collections := await reading.collections()):
-        raise DataError(f'no collection of "{planned.selection.database}" matches "{reading.collection}"')
-    for collection in collections:
-        target, part = target_of(reading, collection), digest(job.id, collection)
-        if (other := sources.setdefault(target, collection)) != collection:
-            raise UsageError(
-                f'"{other}" and "{collection}" would both fill "{target}"; put {{collection}} in it'
-            )
+    await copier.place.mark(stage.name)
+    for target, collection in (await checked_targets(reading, copier, step.warn)).items():
+        part = digest(job.id, collection)
         ranges = await reading.tokens(collection)
         prepared = await copier.prepare(target, reading, collection)
         step.record(f"{stage.name} part {part}", _Part(target, len(ranges), variables, prepared))
@@ -101,7 +114,7 @@ async def plan(job: "Job") -> None:
 
 async def load(job: "Job") -> None:
     tuning.keep_heap()
-    planned, token, loaded = _plan_of(job), job.token, _Loaded(0, 0)
+    planned, token, loaded = jobs.plan_of(job, _PLAN, _Plan), job.token, _Loaded(0, 0)
     reader = planned.selection.reader(job, token["collection"])
 
     async def counted(batches: AsyncIterator[Batch]) -> AsyncIterator[Batch]:
@@ -116,41 +129,52 @@ async def load(job: "Job") -> None:
     job.step.record(f"{planned.stage.name} load {token['piece']}", loaded)
 
 
-async def _end(job: "Job", copier: Copier, target: str, parts: dict[str, _Part]) -> Summary:
-    """Replace a target, unless there is a reason not to."""
-    step, stage = job.step, copier.stage
-    loads = step.records(f"{stage.name} load ", _Loaded)
-    pieces = [f"{id_}-{number}" for id_, part in parts.items() for number in range(part.ranges)]
-    documents = sum(loads[piece].documents for piece in pieces if piece in loads)
-    record = f"{stage.name_for(target)} assembled"
-    if not (assembled := step.records(record, Assembled).get("")):
-        why_not = jobs.why_not_published(job, target)
-        why_not = why_not or (SKIPPED if not loads.keys() >= set(pieces) else None)
-        if why_not or await copier.place.is_overtaken(stage, target):
-            return summaries.unpublished(target, stage.began / 1000, why_not or OVERTAKEN)
-        limit = jobs.settings_of(job).time_limit
-        if limit and sum(loads[piece].seconds for piece in pieces) > limit * len(parts):
+class _Ending:
+    """Replaces the targets of a stage. None is touched until all are ready."""
+
+    def __init__(self, job: "Job", copier: Copier) -> None:
+        self._job, self._copier, self._stage = job, copier, copier.stage
+        self._loads = job.step.records(f"{self._stage.name} load ", _Loaded)
+        self.parts: dict[str, dict[str, _Part]] = {}
+        """By target, and by their ids."""
+        for id_, part in job.step.records(f"{self._stage.name} part ", _Part).items():
+            self.parts.setdefault(part.target, {})[id_] = part
+
+    async def end(self) -> list[Summary]:
+        step, record = self._job.step, f"{self._stage.name} ready"
+        if (ready := step.records(record, list[Summary]).get("")) is None:
+            ready = [await self._make_ready(target) for target in self.parts]
+            step.record(record, ready)
+        for summary in ready:
+            if summary["published"]:
+                await self._copier.place.overtake(self._stage, summary["table"])
+                await self._copier.install(summary["table"])
+        await self._copier.place.clear(self._stage)
+        return ready
+
+    async def _make_ready(self, target: str) -> Summary:
+        """Assemble a target's documents, unless it is to stay as it is."""
+        parts, began = self.parts[target], self._stage.began / 1000
+        pieces = [f"{id_}-{number}" for id_, part in parts.items() for number in range(part.ranges)]
+        loads = [self._loads[piece] for piece in pieces if piece in self._loads]
+        why_not = jobs.why_not_published(self._job, target) or (SKIPPED if len(loads) < len(pieces) else None)
+        if why_not or await self._copier.place.is_overtaken(self._stage, target):
+            return summaries.unpublished(target, began, why_not or OVERTAKEN)
+        limit = jobs.settings_of(self._job).time_limit
+        if limit and sum(each.seconds for each in loads) > limit * len(parts):
             raise time_is_up(limit)
-        assembled = await copier.assemble(target, pieces, documents, next(iter(parts.values())).prepared)
-        step.record(record, assembled)
-    await copier.place.overtake(stage, target)
-    await copier.install(target)
-    summary = summaries.of_documents(target, stage.began / 1000, documents, "replace")
-    warnings = [] if documents else [f'the source gave no documents, so "{target}" is now empty']
-    return summary | {"removed": assembled.old_documents, "warnings": assembled.warnings + warnings}
+        documents, first = sum(each.documents for each in loads), next(iter(parts.values()))
+        try:
+            assembled = await self._copier.assemble(target, pieces, documents, first.prepared)
+        except DataError as error:
+            raise DataError(str(error).replace(self._stage.name_for(target), target)) from None
+        warnings = [] if documents else [f'the source gave no documents, so "{target}" is now empty']
+        summary = summaries.of_documents(target, began, documents, "replace")
+        return summary | {"removed": assembled.old_documents, "warnings": assembled.warnings + warnings}
 
 
 async def finish(job: "Job") -> None:
-    step, planned = job.step, _plan_of(job)
-    copier, stage = _copier(job, planned), planned.stage
-    by_target: dict[str, dict[str, _Part]] = {}
-    for id_, part in step.records(f"{stage.name} part ", _Part).items():
-        by_target.setdefault(part.target, {})[id_] = part
-    ended = step.records(f"{stage.name} ended ", Summary)
-    for target, parts in by_target.items():
-        if digest(target) not in ended:
-            ended[digest(target)] = await _end(job, copier, target, parts)
-            step.record(f"{stage.name} ended {digest(target)}", ended[digest(target)])
-    await copier.place.clear(stage)
-    shared = jobs.common([part.variables for parts in by_target.values() for part in parts.values()])
-    jobs.report(job, list(ended.values()), [shared], planned.per)
+    planned = jobs.plan_of(job, _PLAN, _Plan)
+    ending = _Ending(job, _copier(job, planned))
+    shared = jobs.common([part.variables for parts in ending.parts.values() for part in parts.values()])
+    jobs.report(job, await ending.end(), [shared], planned.per)

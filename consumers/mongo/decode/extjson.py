@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from bson import json_util
 from bson.codec_options import CodecOptions, DatetimeConversion, TypeDecoder, TypeRegistry
+from bson.errors import InvalidBSON
 
 from tokenbus.consumers.mongo.decode import scan
 from tokenbus.consumers.mongo.decode.raw import document
@@ -119,29 +120,64 @@ def _members(raw: bytes, at: int) -> tuple[list[tuple[str, Any]], int]:
     return members, at + 1
 
 
+def _name_at(raw: bytes, at: int) -> tuple[str, int]:
+    """The name of the element at `at`, and where its value begins."""
+    end = raw.index(0, at + 1)
+    return raw[at + 1 : end].decode(errors="surrogateescape"), end + 1
+
+
+def _int32(raw: bytes, at: int) -> int:
+    return int.from_bytes(raw[at : at + 4], "little")
+
+
+def _odd_binary(raw: bytes, at: int) -> tuple[str, Any, int]:
+    """Read a binary whose length does not suit its subtype. MongoDB stores one, and PyMongo refuses it."""
+    name, value = _name_at(raw, at)
+    end = value + 5 + _int32(raw, value)
+    spelled = {"base64": base64.b64encode(raw[value + 5 : end]).decode(), "subType": f"{raw[value + 4]:02x}"}
+    return name, {"$binary": spelled}, end
+
+
+def _scoped_code(raw: bytes, at: int) -> tuple[str, Any, int]:
+    name, value = _name_at(raw, at)
+    scope = value + 8 + _int32(raw, value + 4)
+    members, end = _members(raw, scope)
+    code = raw[value + 8 : scope - 1].decode(errors="surrogateescape")
+    return name, {"$code": code, "$scope": dict(members)}, end
+
+
 def _exact(raw: bytes, at: int) -> tuple[str, Any, int]:
     """The name and value of the element at `at`, and where it ends. PyMongo reads only its leaves."""
     code = raw[at]
     if code in (scan.DOCUMENT, scan.ARRAY):
-        begin = raw.index(0, at + 1)
-        members, end = _members(raw, begin + 1)
-        inner = dict(members) if code == scan.DOCUMENT else [value for _, value in members]
-        return raw[at + 1 : begin].decode(errors="surrogateescape"), inner, end
-    name, value, end = bson._element_to_dict(raw, memoryview(raw), at, len(raw) - 1, _OPTIONS)
+        name, begin = _name_at(raw, at)
+        members, end = _members(raw, begin)
+        return name, dict(members) if code == scan.DOCUMENT else [value for _, value in members], end
+    if code == scan.SCOPED_CODE:
+        return _scoped_code(raw, at)
+    try:
+        name, value, end = bson._element_to_dict(raw, memoryview(raw), at, len(raw) - 1, _OPTIONS)
+    except InvalidBSON:
+        if code != scan.BINARY:
+            raise
+        return _odd_binary(raw, at)
     if code == scan.UNDEFINED:
         value = {"$undefined": True}
     elif code == scan.POINTER:
         value = {"$dbPointer": {"$ref": value.collection, "$id": value.id}}
-    elif code == scan.SCOPED_CODE:
-        text = raw.index(0, at + 1) + 5
-        scope = text + 4 + int.from_bytes(raw[text : text + 4], "little")
-        value = {"$code": str(value), "$scope": dict(_members(raw, scope)[0])}
     return name, value, end
+
+
+def _exact_json(raw: bytes, at: int) -> bytes:
+    return _ENCODER.encode(_careful(_exact(raw, at)[1]))
 
 
 def to_json(cells: Cells) -> Spans:
     raw, at = _as_array(cells)
-    values: list[Any] = bson.decode(raw, _OPTIONS)[""]
+    try:
+        values: list[Any] = bson.decode(raw, _OPTIONS)[""]
+    except InvalidBSON:
+        return Spans.of([_exact_json(raw, begin) for begin in at.tolist()])
     try:
         text = _ENCODER.encode_lines(values)
     except UnicodeEncodeError:
@@ -154,7 +190,7 @@ def to_json(cells: Cells) -> Spans:
         for index, begin, end in zip(doubtful.tolist(), begins.tolist(), ends.tolist(), strict=True):
             undefined = odd_names or raw[begin] == scan.UNDEFINED or _UNDEFINED.search(raw, begin, end)
             if undefined or 0 in lines[index]:
-                lines[index] = _ENCODER.encode(_careful(_exact(raw, begin)[1]))
+                lines[index] = _exact_json(raw, begin)
             elif _NOT_FINITE.search(raw, begin, end):
                 lines[index] = _ENCODER.encode(_careful(values[index]))
         return Spans.of(lines)
@@ -168,7 +204,11 @@ def canonical_json(value: bytes) -> bytes:
     """Spell one value, given as its BSON type and bytes, in canonical Extended JSON without spaces."""
     if value[0] == scan.OBJECT_ID:  # the usual key, for which this is twenty times as fast
         return b'{"$oid":"%b"}' % value[1:].hex().encode()
-    decoded = bson.decode(document(value[:1] + b"\0" + value[1:]), _LOSSLESS)[""]
+    raw = document(value[:1] + b"\0" + value[1:])
+    try:
+        decoded = bson.decode(raw, _LOSSLESS)[""]
+    except InvalidBSON:
+        return _exact_json(raw, 4)
     text = json_util.dumps(
         decoded, json_options=json_util.CANONICAL_JSON_OPTIONS, separators=(",", ":"), ensure_ascii=False
     )

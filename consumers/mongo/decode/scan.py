@@ -1,7 +1,7 @@
 """Finds the fields of many BSON documents at once, without making a Python object for each value.
 
 Step k reads the k-th element of every document with a few array operations. The bytes must be
-well formed: a server has checked that, or `CheckedBatch` does.
+well formed: a server has checked that, or `checked` has.
 """
 
 import struct

@@ -6,6 +6,8 @@ from pathlib import Path, PurePosixPath
 from typing import BinaryIO, Literal, NamedTuple
 from urllib.parse import unquote_plus
 
+import msgspec
+
 from tokenbus.consumers.mongo.dumps import archive
 from tokenbus.contracts.errors import DataError
 from tokenbus.producers.files.formats import format_of, head_of
@@ -15,16 +17,22 @@ _NAME = re.compile(
     r"(?is)(?P<stem>.+?)\.(?P<kind>metadata\.json|bson|json|jsonl|ndjson|archive)(?:\.(?:gz|zst|bz2|xz|lz4))?"
 )
 _JSON = re.compile(rb"(?:\xef\xbb\xbf)?\s*[{\[]")
-_UTF16_JSON = re.compile(rb"\xff\xfe[{\[]\0[\"{\r\n \]]\0")  # as PowerShell saves a program's output
+# As PowerShell saves a program's output.
+_UTF16_JSON = re.compile(rb"\xff\xfe(?:\s\0)*[{\[]\0[\"{\s\]]\0|\xfe\xff(?:\0\s)*\0[{\[]\0[\"{\s\]]")
+_HASH_AT_END = re.compile(r"\$[\w-]{27}\Z", re.ASCII)
 
 
 class Entry(NamedTuple):
     """A file in a dump's folder."""
 
-    name: str
+    name: str  # empty for what stands alone, or lies in a mongodump archive
     database: str  # empty if the file lies in no folder
     collection: str
     kind: Literal["documents", "export", "metadata", "archive"]
+
+    @property
+    def is_of_a_dumped_folder(self) -> bool:
+        return self.kind in ("documents", "metadata")
 
     @property
     def may_be_oplog(self) -> bool:
@@ -47,11 +55,46 @@ def entry_of(name: str) -> Entry | None:
 
 
 def entries_in(folder: Path) -> list[Entry]:
-    """List a dump's folder, or that of one database. Beside BSON files, exports are left out."""
+    """List a dump's folder, or that of one database."""
     paths = sorted([*folder.glob("*"), *folder.glob("[!.]*/*")])
-    found = [entry for path in paths if path.is_file() and (entry := entry_of(str(path.relative_to(folder))))]
-    has_bson = any(entry.kind == "documents" for entry in found)
-    return [entry for entry in found if entry.kind in ("documents", "metadata") or not has_bson]
+    return [entry for path in paths if path.is_file() and (entry := entry_of(str(path.relative_to(folder))))]
+
+
+def metadata_beside(file: Path) -> Path | None:
+    stem, is_bson, packing = file.name.rpartition(".bson")
+    beside = file.with_name(f"{stem}.metadata.json{packing}")
+    return beside if is_bson and beside.is_file() else None
+
+
+def paths_in(dump: Path) -> list[Path]:
+    """List the files that a dump consists of."""
+    if dump.is_dir():
+        return [dump / entry.name for entry in entries_in(dump)]
+    return list(filter(None, [dump, metadata_beside(dump)]))
+
+
+def is_shortened(collection: str) -> bool:
+    """Tell whether mongodump has cut a name that is too long for a file. Its metadata has it whole."""
+    return _HASH_AT_END.search(collection) is not None
+
+
+class Metadata(msgspec.Struct):
+    """What the import reads of a collection's metadata before it needs the indexes."""
+
+    name: str | None = msgspec.field(default=None, name="collectionName")
+    type: str | None = None
+    options: dict[str, msgspec.Raw] = {}
+
+    @property
+    def has_no_documents(self) -> bool:
+        return self.type in ("view", "timeseries") or "viewOn" in self.options
+
+
+def describe(metadata: str) -> Metadata:
+    try:
+        return msgspec.json.decode(metadata, type=Metadata)
+    except (msgspec.DecodeError, RecursionError):
+        return Metadata()
 
 
 def begins_with_id(stream: BinaryIO) -> bool:
@@ -59,7 +102,7 @@ def begins_with_id(stream: BinaryIO) -> bool:
 
 
 def content_of(stream: BinaryIO) -> str:
-    """Name what a stream holds: "bson", "archive", "json", "utf-16", "empty", or another file format."""
+    """Name what a stream holds: "bson", "archive", "json", "utf-16", "empty", a format, or "other"."""
     if begins_with_id(stream):  # the length before that could spell anything
         return "bson"
     head = head_of(stream)
@@ -67,9 +110,10 @@ def content_of(stream: BinaryIO) -> str:
         return "archive"
     if _UTF16_JSON.match(head):
         return "utf-16"
-    if _JSON.match(head) and head[3:4] not in (b"\0", b"\1"):  # as it is in the length of a BSON document
+    may_be_a_length = head[3:4] in (b"\0", b"\1")
+    if _JSON.match(head) and not may_be_a_length:
         return "json"
-    return format_of(head) or ("bson" if head.strip() else "empty")
+    return format_of(head) or ("bson" if may_be_a_length else "other" if head.strip() else "empty")
 
 
 def as_utf8(stream: BinaryIO, file: str) -> BinaryIO:

@@ -19,6 +19,7 @@ from tokenbus.consumers.mongo.decode.scan import Batch
 from tokenbus.consumers.mongo.dumps.blocks import damaged
 
 _BETWEEN = re.compile(r"[ \t\r\n,]*")
+_BASE64 = re.compile(r"[A-Za-z0-9+/]*={0,2}")
 _OPTIONS = json_util.RELAXED_JSON_OPTIONS.with_options(datetime_conversion=DatetimeConversion.DATETIME_MS)
 _LONGEST_WORD = len("-Infinity")
 Pairs = list[tuple[str, Any]]
@@ -77,13 +78,19 @@ def _wrapped(members: dict[str, Any]) -> Any:
             return json_util.object_hook(members, _OPTIONS)
         case _ if len(members) > 1 or not WRAPPERS.issuperset(members):
             return members
-        case {"$date": str(text)} if text.endswith(
-            "Z"
-        ):  # the usual one, ten times as fast as PyMongo reads it
-            return datetime.fromisoformat(text)
+        case {"$date": str(text)}:
+            if (moment := datetime.fromisoformat(text)).microsecond % 1000:  # which BSON would cut off
+                raise ValueError
+            return moment
+        case {"$oid": digits}:
+            return bson.ObjectId(bytes.fromhex(digits))
+        case {"$binary": {"base64": str(text)}} if not _BASE64.fullmatch(text):
+            raise ValueError
         case {"$symbol": name}:
             return _Encoded(scan.SYMBOL, _text(name))
-        case {"$undefined": True}:
+        case {"$undefined": is_so}:
+            if is_so is not True:
+                raise ValueError
             return _Encoded(scan.UNDEFINED, b"")
         case {"$dbPointer": {"$ref": collection, "$id": bson.ObjectId(binary=id_)}}:
             return _Encoded(scan.POINTER, _text(collection) + id_)

@@ -83,7 +83,7 @@ def time_is_up(limit: float | None) -> DataError:
 
 
 class Refusal(DataError):
-    """MongoDB has refused a read."""
+    """MongoDB has refused a command."""
 
     def __init__(self, message: str, code: int | None) -> None:
         super().__init__(message)
@@ -91,7 +91,7 @@ class Refusal(DataError):
 
 
 class Source:
-    """One collection. `spent` adds up the seconds that its reads have waited for the server.
+    """One collection, which is read, or for a copy written. `spent` adds up its reads' seconds.
 
     If it `is_private`, its errors leave out what MongoDB says, which may quote a value.
     """
@@ -103,12 +103,13 @@ class Source:
         collection: str,
         time_limit: float | None = None,
         is_private: bool = False,
-        verb: str = "read",
+        is_target: bool = False,
     ) -> None:
         self.client = _client(url)
         self.time_limit, self.spent = time_limit, 0.0
         self.is_router, self.wire_version = False, 0
-        self._is_private, self._verb = is_private, verb
+        self._is_private = is_private
+        self._verb, self._doing = ("write", "writing") if is_target else ("read", "reading")
         self._after: bson.Timestamp | None = None
         try:
             self.database = self.client[database] if database else self.client.get_default_database()
@@ -135,7 +136,9 @@ class Source:
                     f"MongoDB refused the login ({cause}); check the user, the password and authSource"
                 ) from None
             if error.code in _INTERRUPTED or error.has_error_label("ResumableChangeStreamError"):
-                raise MongoUnavailable(f"{MongoUnavailable.BROKE_OFF} reading {self.name}: {cause}") from None
+                raise MongoUnavailable(
+                    f"{MongoUnavailable.BROKE_OFF} {self._doing} {self.name}: {cause}"
+                ) from None
             if self._is_private and error.code != UNAUTHORIZED:
                 name = (error.details or {}).get("codeName", error.code)
                 cause = f"error {name}, whose text is left out since it may quote an excluded or hashed value"
@@ -208,6 +211,16 @@ class Source:
         """The database's collections and views, as far as the user may read them."""
         with self._translated():
             return await self.database.list_collection_names(authorizedCollections=True)
+
+    async def kinds(self) -> dict[str, str]:
+        """The same, each with its type."""
+        options: dict[str, Any] = {"nameOnly": True, "authorizedCollections": True}
+        with self._translated():
+            cursor = await self.database.list_collections(**options)
+            return {each["name"]: each.get("type", "collection") for each in await cursor.to_list(None)}
+
+    async def missing(self) -> DataError:
+        return DataError(f'the collection "{self.name}" does not exist{await self.nearest_name()}')
 
     async def nearest_name(self) -> str:
         """The end of the warning about a missing collection: the nearest one, or the nearest database."""

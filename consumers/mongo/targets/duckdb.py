@@ -232,7 +232,8 @@ class Parquet(DuckDB):
     def collect(self, stage: Table, count: int, columns: Sequence[Column], is_final: bool) -> None:
         """Rows that stay as they are go straight from their files to the Parquet file."""
         if not (is_final and count):
-            return super().collect(stage, count, columns, is_final)
+            super().collect(stage, count, columns, is_final)
+            return
         self.db.connection.driver.register("tokenbus_final", self._staged_rows(stage, count))
         values = (
             f"CAST(c{number} AS {self.sql_type(column)}) AS {self.quote(column.name)}"

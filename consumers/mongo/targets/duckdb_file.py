@@ -1,9 +1,10 @@
 """A DuckDB file behind SQLAlchemy. One process at a time can open it, so each transaction opens it anew."""
 
-import logging
 import re
 import time
 from contextlib import suppress
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -12,14 +13,13 @@ from sqlalchemy import URL, Connection, Engine, NullPool
 from sqlalchemy.engine.default import DefaultDialect
 
 from tokenbus.backends.sql.database import Server
-from tokenbus.contracts.errors import require
+from tokenbus.contracts.errors import OutageError, require
 
 if TYPE_CHECKING:
     import duckdb
 else:
     duckdb = require("duckdb", "duckdb")
 
-log = logging.getLogger("tokenbus")
 
 _SETTINGS: dict[str, Any] = {
     "memory_limit": "1GB",  # beyond which it works on the disk
@@ -28,7 +28,8 @@ _SETTINGS: dict[str, Any] = {
     "python_enable_replacements": False,  # or a table's name could stand for a variable of this process
 }
 _CHANGES_ROWS = re.compile(r"\s*(?:INSERT|UPDATE|DELETE)\b")
-_SILENT_SECONDS = 10
+_PAGE_ROWS = 100
+_PATIENCE_SECONDS = 5
 
 
 class _Cursor:
@@ -36,18 +37,25 @@ class _Cursor:
 
     def __init__(self, connection: "duckdb.DuckDBPyConnection") -> None:
         self._connection = connection
-        self.fetchone, self.fetchmany, self.fetchall = (
-            connection.fetchone,
-            connection.fetchmany,
-            connection.fetchall,
-        )
 
     def execute(self, sql: str, parameters: Any = ()) -> None:
         self._connection.execute(sql, parameters)
         self.description: Any = self._connection.description
         self.rowcount = -1
+        pages = iter(partial(self._connection.fetchmany, _PAGE_ROWS), [])
+        # Until a result has been read to its end, the connection takes no Arrow data. This ends a short one.
+        self._rows = chain.from_iterable(chain(list(islice(pages, 2)), pages))
         if _CHANGES_ROWS.match(sql):
-            self.description, [(self.rowcount,)] = None, self.fetchall()
+            self.description, [(self.rowcount,)] = None, self._rows
+
+    def fetchone(self) -> Any:
+        return next(self._rows, None)
+
+    def fetchmany(self, size: int = 1) -> list[Any]:
+        return list(islice(self._rows, size))
+
+    def fetchall(self) -> list[Any]:
+        return list(self._rows)
 
     def close(self) -> None:
         pass
@@ -82,8 +90,9 @@ class _Dialect(DefaultDialect):
 class DuckDBFile(Server):
     """With a `root`, it is a stage for Parquet files, whose paths are relative to that."""
 
-    def __init__(self, path: Path, root: Path | None = None) -> None:
-        self.path, self.what = path, f"the disk of {path}"
+    def __init__(self, path: Path, root: Path | None = None, *, is_read_only: bool = False) -> None:
+        self.path, self.what = path, str(path)
+        self.is_read_only = is_read_only
         module: Any = SimpleNamespace(paramstyle="qmark", Error=duckdb.Error, Binary=bytes)
         dialect = _Dialect(dbapi=module)
         dialect.name = "parquet" if root else "duckdb"
@@ -92,17 +101,16 @@ class DuckDBFile(Server):
         self.engine.update_execution_options(root=root)
 
     def _connect(self) -> Any:
-        """Open the file, once no other process has it open."""
-        warn_at: float | None = time.monotonic() + _SILENT_SECONDS
+        """Open the file. That another process keeps it open is an outage."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
         while True:
             try:
-                return _Connection(duckdb.connect(self.path, config=_SETTINGS))
+                return _Connection(duckdb.connect(self.path, read_only=self.is_read_only, config=_SETTINGS))
             except duckdb.IOException as error:
                 if not (holder := re.search(r"Conflicting lock is held in (.*?\(PID \d+\))?", str(error))):
                     raise
-                if warn_at and time.monotonic() > warn_at:
-                    log.warning("waiting for %s to close %s", holder[1] or "another process", self.path)
-                    warn_at = None
+                if time.monotonic() > deadline:
+                    raise OutageError(self.what, f"{holder[1] or 'another process'} has it open") from None
             time.sleep(0.01)
 
     def is_outage(self, error: BaseException) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from tokenbus.consumers.mongo.decode import raw
 from tokenbus.consumers.mongo.decode.extjson import canonical_json, id_text, to_json
 from tokenbus.consumers.mongo.decode.scan import Batch
-from tokenbus.consumers.mongo.decode.shaper import Shaper
+from tokenbus.consumers.mongo.reading import Reading
 from tokenbus.contracts import limits
 from tokenbus.contracts.errors import DataError
 
@@ -21,17 +21,18 @@ class DocumentEvent(NamedTuple):
     """None for a document that is gone."""
 
 
-def events_of(batch: Batch, shaper: Shaper, format_: str) -> Iterator[DocumentEvent]:
+def events_of(batch: Batch, reading: Reading, collection: str) -> Iterator[DocumentEvent]:
     if not len(batch):
         return iter(())
-    batch = shaper.tables(batch)[()]
+    batch = reading.shaper().tables(batch)[()]
     if len(keys := raw.ids(batch)) != len(batch):
-        raise DataError("a document has no _id, which is to be its event's key")
-    values = batch.documents if format_ == "bson" else to_json(batch.as_cells())
+        raise DataError(f'a document of "{collection}" has no _id, which is to be the key of its event')
+    values = batch.documents if reading.settings.format == "bson" else to_json(batch.as_cells())
     if len(large := np.flatnonzero(values.size > limits.EVENT_BYTES)):
         raise DataError(
-            f"the event for _id {id_text(batch, int(large[0]))} takes {values.size[large[0]]:,} bytes, "
-            f"and the limit is {limits.EVENT_BYTES:,}; leave out its large fields with exclude or a pipeline"
+            f'the event for _id {id_text(batch, int(large[0]))} of "{collection}" takes '
+            f"{values.size[large[0]]:,} bytes, and the limit is {limits.EVENT_BYTES:,}; "
+            "leave out its large fields with exclude or a pipeline"
         )
     return map(DocumentEvent, map(canonical_json, keys), values.tolist())
 

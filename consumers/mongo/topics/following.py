@@ -3,8 +3,10 @@
 import logging
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import aclosing
+from functools import partial
+from typing import Any
 
 from tokenbus.backends.stores import Stores
 from tokenbus.consumers.mongo import planning
@@ -13,7 +15,7 @@ from tokenbus.consumers.mongo.reading import Reading
 from tokenbus.consumers.mongo.sources.changes import time_of
 from tokenbus.consumers.mongo.sources.reader import ServerReader
 from tokenbus.consumers.mongo.topics.events import CONTENT_TYPES, DocumentEvent, events_of
-from tokenbus.consumers.mongo.topics.sync import TopicSync
+from tokenbus.consumers.mongo.topics.sync import Events, TopicSync
 from tokenbus.contracts import limits
 from tokenbus.contracts.events import TOMBSTONE
 from tokenbus.contracts.fanout import LONE_RUN, FanOut, Target
@@ -29,9 +31,14 @@ _FULL_BYTES = limits.BUNDLE_BYTES * 3 // 4 - limits.EVENT_BYTES - 16 * 1024
 
 
 class TopicFollower:
-    """It has the interface of `Follower`."""
+    """It has the interface of `Follower`.
 
-    def __init__(self, stores: Stores, reading: Reading, read_in_full: set[str]) -> None:
+    If an earlier one `has_failed`, it first makes a step's events without sending them. Else each retry
+    would again send those before a document that cannot be sent.
+    """
+
+    def __init__(self, stores: Stores, reading: Reading, read_in_full: set[str], has_failed: bool) -> None:
+        self._has_failed = has_failed
         self._stores, self._reading, self._read_in_full = stores, reading, read_in_full
         self._current_at: float | None = None
         self.failures: dict[str, str] = {}
@@ -49,34 +56,51 @@ class TopicFollower:
         sync.store()  # so that a follower that has lost its lease can send no more
         if reason := sync.why_full_read(reading.settings.full and not self._read_in_full):
             log.info('reading all of "%s", since %s', reading.collection, reason)
-            self._current_at = time.time()
-            await self._read_everything(sync)
+            await self._plan_full_read(sync)
             self._read_in_full.add(reading.collection)
-        stored_at = 0.0
+        while sync.position.unread:
+            self._current_at = time_of(str(sync.position.token)).time
+            await self._step(sync, partial(self._events_in_range, sync, *sync.position.unread[0]))
+            del sync.position.unread[0]
+            sync.store()
         while True:
-            async with aclosing(sync.changes(_WAIT_SECONDS)) as batches:
-                async for changes in batches:
-                    async for topic, events in sync.events(changes):
-                        self._send(sync, topic, events)
-                    if changes.count or time.monotonic() > stored_at + _STORE_SECONDS:
-                        sync.store()
-                        stored_at = time.monotonic()
-                    behind = (await sync.stream.source.cluster_time()).time - time_of(changes.token).time
-                    self._current_at = time.time() - max(behind, 0)
+            await self._send_changes(sync)
 
-    async def _read_everything(self, sync: TopicSync) -> None:
-        reading, position = self._reading, await sync.position_now()
-        for warning in await planning.sample_paths(reading, list(position.uuids)):
+    async def _plan_full_read(self, sync: TopicSync) -> None:
+        position = await sync.position_now(partial(log.warning, "%s"))
+        for warning in await planning.sample_paths(self._reading, list(position.uuids)):
             log.warning("%s", warning)
-        for name, uuid in position.uuids.items():
-            reader = ServerReader(reading.source(name), reading.query, position=(str(position.token), uuid))
-            for token in await reading.tokens(name):
-                async with aclosing(reader.batches(token)) as batches:
-                    async for batch in batches:
-                        events = events_of(batch, reading.shaper(), reading.settings.format)
-                        self._send(sync, sync.topic(name), events)
+        for name in position.uuids:
+            position.unread += [(name, token) for token in await self._reading.tokens(name)]
         sync.position = position
         sync.store()
+
+    async def _events_in_range(self, sync: TopicSync, name: str, token: Any) -> Events:
+        reading, after = self._reading, (str(sync.position.token), sync.position.uuids[name])
+        reader = ServerReader(reading.source(name), reading.query, position=after)
+        async with aclosing(reader.batches(token)) as batches:
+            async for batch in batches:
+                yield sync.topic(name), events_of(batch, reading, name)
+
+    async def _send_changes(self, sync: TopicSync) -> None:
+        stored_at = 0.0
+        async with aclosing(sync.changes(_WAIT_SECONDS)) as batches:
+            async for changes in batches:
+                await self._step(sync, partial(sync.events, changes))
+                sync.position.token = changes.token
+                if changes.count or time.monotonic() > stored_at + _STORE_SECONDS:
+                    sync.store()
+                    stored_at = time.monotonic()
+                behind = (await sync.stream.source.cluster_time()).time - time_of(changes.token).time
+                self._current_at = time.time() - max(behind, 0)
+
+    async def _step(self, sync: TopicSync, make_events: Callable[[], Events]) -> None:
+        if self._has_failed:
+            async for topic, _ in make_events():
+                step_on(self._stores.config, topic)
+            self._has_failed = False
+        async for topic, events in make_events():
+            self._send(sync, topic, events)
 
     def _send(self, sync: TopicSync, topic: str, events: Iterable[DocumentEvent]) -> None:
         """Put events into the ledger's outbox. The position stays, so a crash sends them again."""

@@ -12,13 +12,14 @@ from tokenbus.consumers.mongo.jobs import Selection
 from tokenbus.consumers.mongo.reading import Reading
 from tokenbus.consumers.mongo.stages import CANCELLED, SKIPPED
 from tokenbus.consumers.mongo.sync import CATCH_UP_WAIT
+from tokenbus.consumers.mongo.synced_table import FIRST_READ
 from tokenbus.consumers.mongo.targets import summaries
 from tokenbus.consumers.mongo.targets.state import digest
 from tokenbus.consumers.mongo.topics.events import CONTENT_TYPES, DocumentEvent, events_of
-from tokenbus.consumers.mongo.topics.sync import Position, TopicSync
+from tokenbus.consumers.mongo.topics.sync import Holder, Position, TopicSync
 from tokenbus.contracts.errors import DataError, UsageError
 from tokenbus.contracts.events import TOMBSTONE
-from tokenbus.contracts.variables import called
+from tokenbus.producers.events import step_on
 
 if TYPE_CHECKING:
     from tokenbus.consumers.job import Job
@@ -61,6 +62,7 @@ class _Publisher:
         self._headers = {"content-type": CONTENT_TYPES[jobs.settings_of(job).format]}
 
     def publish(self, topic: str, events: Iterable[DocumentEvent]) -> None:
+        step_on(self._job.step.config, topic)  # which refuses a wrong name, also with no events
         documents = deletions = 0
         for key, value in events:
             if value is None:
@@ -79,18 +81,21 @@ async def _sync(job: "Job", reading: Reading, publisher: _Publisher) -> _Synced:
     if reading.settings.follow:
         raise UsageError("this import follows its changes in `work`, and takes no calls")
     sync = TopicSync(reading, await reading.stream(), step.stores.ledger)
-    holder, mine = sync.position.holder, (step.root, job.id)
-    if holder and holder != mine and step.is_open(holder[0]):
-        raise DataError("a sync to a topic takes one call at a time; let the other end, or cancel it")
+    holder, mine = sync.position.holder, Holder(job.run, step.root, job.id)
+    if holder and holder != mine and step.is_open(holder.root):
+        raise DataError(f"a sync to a topic takes one call at a time; let run {holder.run} end, or cancel it")
+    full_read = sync.why_full_read(reading.settings.full) or (FIRST_READ if sync.position.unread else None)
+    start = await sync.position_now(step.warn) if full_read else None
     sync.position.holder = mine
     sync.store()
-    if full_read := sync.why_full_read(reading.settings.full):
-        return _Synced(sync.name, sync.version, await sync.position_now(), full_read)
+    if start:
+        return _Synced(sync.name, sync.version, start, full_read)
     now = await sync.stream.source.cluster_time()
     async with aclosing(sync.changes(CATCH_UP_WAIT)) as batches:
         async for changes in batches:
             async for topic, events in sync.events(changes):
                 publisher.publish(topic, events)
+            sync.position.token = changes.token
             if sync.stream.has_reached(changes, now):
                 break
     return _Synced(sync.name, sync.version, msgspec.structs.replace(sync.position, holder=None), None)
@@ -121,24 +126,25 @@ async def plan(job: "Job") -> None:
     job.vars.update(ranges=tokens, closing_key=key)
 
 
-def _plan_of(job: "Job") -> _Plan:
-    return msgspec.json.decode(job.vars[called(_PLAN)], type=_Plan)
-
-
 async def load(job: "Job") -> None:
-    planned, token, reading, publisher = _plan_of(job), job.token, jobs.reading_of(job), _Publisher(job)
+    planned, token, reading, publisher = (
+        jobs.plan_of(job, _PLAN, _Plan),
+        job.token,
+        jobs.reading_of(job),
+        _Publisher(job),
+    )
     position = planned.synced and planned.synced.position
     after = (str(position.token), position.uuids[token["collection"]]) if position else None
     reader = planned.selection.reader(job, token["collection"], after)
     async with aclosing(reader.batches(token["range"])) as batches:
         async for batch in batches:
-            publisher.publish(token["topic"], events_of(batch, reading.shaper(), reading.settings.format))
+            publisher.publish(token["topic"], events_of(batch, reading, token["collection"]))
             job.step.count(len(batch))
     job.step.record(f"{planned.records} load {job.id}", publisher.sent)
 
 
 def finish(job: "Job") -> None:
-    step, planned = job.step, _plan_of(job)
+    step, planned = job.step, jobs.plan_of(job, _PLAN, _Plan)
     plans = step.records(f"{planned.records} plan ", _Planned).values()
     loads = step.records(f"{planned.records} load ", _Sent).values()
     documents, deletions = Counter[str](), Counter[str]()

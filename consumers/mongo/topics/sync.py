@@ -1,7 +1,8 @@
 """A sync to a topic: its position in the ledger, and the events for what has changed since."""
 
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -18,6 +19,17 @@ from tokenbus.consumers.mongo.topics.events import DocumentEvent, deletion, even
 from tokenbus.contracts.errors import DataError, UsageError
 from tokenbus.contracts.fanout import FanOut
 
+Events = AsyncGenerator[tuple[str, Iterable[DocumentEvent]], None]
+"""Some events at a time, with their topic."""
+
+
+class Holder(NamedTuple):
+    """The call that is under way."""
+
+    run: str
+    root: str
+    job: str
+
 
 class Position(msgspec.Struct):
     """How far the events have come. Later releases read it, so each new field has a default."""
@@ -25,7 +37,8 @@ class Position(msgspec.Struct):
     token: str | None = None  # of the change stream; None before the first full read has ended
     query: str = ""  # a digest of what makes a document's event
     uuids: dict[str, str] = {}  # by collection
-    holder: tuple[str, str] | None = None  # the root fan-out and the job of the call that is under way
+    holder: Holder | None = None
+    unread: list[tuple[str, Any]] = []  # the collection and the token of each range that a follower lacks
 
 
 def _no_stream(reason: object) -> UsageError:
@@ -61,17 +74,17 @@ class TopicSync:
             return FIRST_READ
         return "its query, shaping or format has changed" if self.position.query != self._query else None
 
-    async def position_now(self) -> Position:
+    async def position_now(self, warn: Callable[[str], None]) -> Position:
         """Give the position for a full read, which is taken before any document is read."""
         reading, uuids = self._reading, {}
         try:
-            for name in await reading.collections():
+            for name in await reading.without_views(warn):
                 uuids[name] = await streamed_uuid(reading, reading.source(name))
             token = await self.stream.position()
         except (NoStream, Refusal) as error:
             raise _no_stream(why_refused(error) if isinstance(error, Refusal) else error) from None
-        if list(uuids) != await reading.collections():  # a new one may have documents from before the token
-            return await self.position_now()
+        if list(uuids) != await reading.without_views(lambda _: None):
+            return await self.position_now(warn)  # a new one may have documents from before the token
         return Position(token, self._query, uuids)
 
     async def changes(self, wait: float) -> AsyncGenerator[Changes, None]:
@@ -87,10 +100,15 @@ class TopicSync:
         except Refusal as error:
             raise _no_stream(why_refused(error)) from None
 
-    async def events(self, changes: Changes) -> AsyncGenerator[tuple[str, Iterable[DocumentEvent]], None]:
-        """Give the events for a batch of changes, each time with their topic. Then move the position."""
+    async def _exists(self, collection: str) -> bool:
+        return await self._reading.source(collection).kind() == "collection"
+
+    async def events(self, changes: Changes) -> Events:
+        """Give the events for a batch of changes, each time with their topic."""
         reading, uuids = self._reading, self.position.uuids
         for name in changes.drops:
+            if name and name not in uuids and name not in changes.keys and not await self._exists(name):
+                continue  # a view, or a collection that never had a document
             await require_same_collection(reading.source(name), None)
         now = await self.stream.source.cluster_time()
         for name, keys in changes.keys.items():
@@ -105,8 +123,7 @@ class TopicSync:
                     for batch in batches_in(documents):
                         for key in raw.ids(batch):
                             gone.pop(key, None)
-                        yield self.topic(name), events_of(batch, reading.shaper(), reading.settings.format)
+                        yield self.topic(name), events_of(batch, reading, name)
             if gone:
                 await require_same_collection(source, uuids[name])
                 yield self.topic(name), map(deletion, gone)
-        self.position.token = changes.token
