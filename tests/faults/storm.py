@@ -29,7 +29,7 @@ class Plan:
     workload: Workload = field(default_factory=Workload)
     lease: float = 2
     freezes: tuple = (0.2, 0.9, 1.3, 2)  # their lengths, in leases
-    patience: float = 120  # seconds with no job finished before a site counts as stuck
+    patience: float = 120  # seconds with the servers up and no job finished, before a site counts as stuck
     sabotage: str = ""  # a function of project/tampering.py
 
 
@@ -50,6 +50,7 @@ class Course:
         dice = random.Random(f"{site.plan.seed} {site.name}")
         self.faults = Faults(site, dice, lambda seconds, action: timers.enter(seconds, 0, action))
         self.best, self.moved, self.stuck = 0, time.monotonic(), False
+        self.stepped = self.moved
 
     def step(self):
         """Return whether the site is still at work."""
@@ -59,9 +60,12 @@ class Course:
             site.runs += 1  # the work must outlast the faults
         if len(site.history.done) > self.best:
             self.best, self.moved = len(site.history.done), now
+        elif site.servers.busy:  # the time for which the harness keeps a server down does not count
+            self.moved += now - self.stepped
         elif site.progress < 1 and now - self.moved > site.plan.patience and not self.stuck:
             site.problems.append(f"stuck: no job finished for {site.plan.patience} s after {self.moved:.3f}")
             self.stuck = True
+        self.stepped = now
         if self.stuck or site.progress >= 1:
             return False
         due = 0.9 * site.plan.runs * site.plan.workload.size * (self.dealt.total() + 0.5) / self.total
