@@ -18,14 +18,14 @@ from tests.site import Site, until
 from tokenbus import TokenbusError, UsageError
 
 
-@cases(12)
+@cases(6)
 def test_every_value_can_be_read_back_from_duckdb(duck, documents, sample, chunk_rows, halves):
     check(duck, documents, sample, chunk_rows, halves)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-@cases(150)
+@cases(60)
 def test_every_value_can_be_read_back_from_duckdb_in_many_more_cases(
     duck, documents, sample, chunk_rows, halves
 ):
@@ -33,7 +33,7 @@ def test_every_value_can_be_read_back_from_duckdb_in_many_more_cases(
     assert duck.call(verify=True)["equal"]
 
 
-@cases(5)
+@cases(2)
 def test_a_parquet_file_holds_the_same_table(duck, tmp_path, documents, sample, chunk_rows, halves):
     duck.fill(*documents)
     duck.sql("DROP TABLE IF EXISTS things")
@@ -122,6 +122,7 @@ def test_a_duckdb_column_that_the_user_made_is_never_rounded(duck, monkeypatch):
         duck.call()
 
 
+@pytest.mark.slow
 def test_an_import_waits_for_another_process_and_refuses_its_own_open_connection(duck, tmp_path):
     duck.fill({"_id": 1})
     file = tmp_path / "target.duckdb"

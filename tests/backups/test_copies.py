@@ -24,6 +24,10 @@ from tokenbus import TokenbusError, UsageError
 ORDINARY = [ordinary(n) for n in range(300)]
 
 
+def when_slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def copy(source, to, collection="things", **settings):
     return tokenbus.import_collection(source, collection, to=to, **{"processes": 1, **settings})
 
@@ -104,7 +108,7 @@ def indexes(collection):
     }
 
 
-@pytest.mark.parametrize("through", ["server", "folder", "archive"])
+@pytest.mark.parametrize("through", ["server", when_slow("folder"), "archive"])
 def test_a_new_collection_gets_the_sources_options_and_indexes(lite, other, other_url, tmp_path, through):
     lite.mongo.create_collection("things", collation={"locale": "de"})
     insert(lite.things, ORDINARY)
@@ -181,7 +185,8 @@ def test_a_sharded_target_is_refused(lite):
 
 
 @pytest.mark.parametrize(
-    "target", ["out/things.bson", "out/things.parquet", "duckdb:///things.duckdb", "mongodb"]
+    "target",
+    ["out/things.bson", *map(when_slow, ["out/things.parquet", "duckdb:///things.duckdb", "mongodb"])],
 )
 def test_a_killed_command_goes_on_with_its_other_ranges(lite, other, other_url, tmp_path, state, target):
     import duckdb
@@ -285,7 +290,7 @@ def test_a_variable_in_a_path_is_one_segment(embedded, lite, kind):
     assert found == {"North": [1], "north": [2], "%2E.%2Fup": [3], "%2E%2E": [4], "%7E": [5]}
 
 
-@pytest.mark.parametrize("kind", ["bson", "parquet"])
+@pytest.mark.parametrize("kind", ["bson", when_slow("parquet")])
 def test_an_older_run_does_not_replace_a_newer_ones_file(embedded, lite, kind):
     lite.fill({"n": 1, "group": "a"}, {"n": 0, "group": "b"})
     settings = PROFILES.format(mongo=lite.mongo_url, file=f"all.{kind}", pipeline=BY_GROUP)

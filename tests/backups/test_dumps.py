@@ -13,7 +13,7 @@ import tokenbus
 from tests.backups.tools import DEPRECATED, ONLY_AS_BYTES, element, insert, mongo_tool, ordinary, read_dump
 from tests.mongo.oracle import assert_holds
 from tests.mongo.test_any_documents import cases
-from tests.site import Site, until
+from tests.site import Site, kafka_when_slow, until
 from tokenbus import TokenbusError, UsageError
 from tokenbus.consumers.mongo.decode.raw import document
 
@@ -103,8 +103,7 @@ def test_the_command_imports_a_dump_with_no_collection_named(shop, tmp_path):
     )
 
 
-@cases(6)
-def test_a_dump_and_its_collection_give_the_same_table(lite, tmp_path, documents, sample, chunk_rows, halves):
+def check_same_table(lite, tmp_path, documents, sample, chunk_rows, halves):
     lite.fill(*documents)
     lite.sql("DROP TABLE IF EXISTS things", "DROP TABLE IF EXISTS live")
     lite.run(table="live", sample=sample, chunk_rows=chunk_rows)
@@ -113,6 +112,18 @@ def test_a_dump_and_its_collection_give_the_same_table(lite, tmp_path, documents
     tokenbus.import_collection(dump, to=lite.target_url, sample=sample, mode=halves)
     assert_holds(lite, documents)
     assert sorted(map(repr, lite.rows())) == sorted(map(repr, lite.rows("live")))
+
+
+@cases(3)
+def test_a_dump_and_its_collection_give_the_same_table(lite, tmp_path, documents, sample, chunk_rows, halves):
+    check_same_table(lite, tmp_path, documents, sample, chunk_rows, halves)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@cases(40)
+def test_they_give_the_same_table_in_more_cases(lite, tmp_path, documents, sample, chunk_rows, halves):
+    check_same_table(lite, tmp_path, documents, sample, chunk_rows, halves)
 
 
 def nested(levels):
@@ -234,6 +245,7 @@ PROFILES = """
 """
 
 
+@kafka_when_slow
 def test_a_profile_imports_its_payload(site, lite):
     site.write(PROFILES.format(mongo=lite.mongo_url, target=lite.target_url))
     (site.folder / "plain.bson").write_bytes(GOOD)

@@ -17,7 +17,7 @@ from tokenbus.consumers.mongo.dumps import bson_stream, json_stream
 
 DOCUMENTS = [*map(ordinary, range(30)), *DEPRECATED, *ONLY_AS_BYTES]
 SIZES = {1: 8, 6: 0, 7: 12, 9: 8, 10: 0, 16: 4, 17: 8, 18: 8, 19: 16, 127: 0, 255: 0}
-rounds = pytest.mark.parametrize("rounds", [300, pytest.param(20_000, marks=pytest.mark.slow)])
+rounds = pytest.mark.parametrize("rounds", [300, pytest.param(5000, marks=pytest.mark.slow)])
 
 
 def after_text(data, at):

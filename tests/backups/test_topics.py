@@ -7,7 +7,7 @@ import pymongo
 import pytest
 
 from tests.backups.tools import DEPRECATED, insert, ordinary
-from tests.site import until
+from tests.site import kafka_when_slow, until
 from tokenbus import UsageError
 from tokenbus.contracts.project_file import parse
 
@@ -58,6 +58,7 @@ def key(number):
     return f'{{"$numberInt":"{number}"}}'
 
 
+@kafka_when_slow
 def test_each_document_is_one_event_with_its_very_bytes(site, lite):
     documents = [*map(ordinary, range(200)), *DEPRECATED]
     insert(lite.things, documents)
@@ -102,6 +103,7 @@ def test_a_sync_that_fails_keeps_its_position(embedded, shop):
     assert latest(embedded) == {key(n): {"_id": n} for n in range(3)}
 
 
+@kafka_when_slow
 def test_a_follower_goes_on_through_a_kill_and_takes_in_a_new_collection(site, shop):
     url, database = shop
     database.things.insert_many({"_id": n, "text": "x" * 4000} for n in range(400))
