@@ -18,8 +18,9 @@ from tokenbus.consumers.mongo.targets.catalog import connected
 from tokenbus.consumers.mongo.targets.row_security import NEEDS, require_all_rows
 from tokenbus.consumers.mongo.targets.row_warnings import no_values
 from tokenbus.consumers.mongo.targets.state import History, Run
-from tokenbus.consumers.mongo.targets.summaries import counted, quoted
+from tokenbus.consumers.mongo.targets.summaries import quoted
 from tokenbus.consumers.mongo.task import Task
+from tokenbus.contracts.text import counted
 
 
 async def preview(task: Task) -> dict[str, Any]:

@@ -22,10 +22,11 @@ from tokenbus.consumers.mongo.targets.base import Table
 from tokenbus.consumers.mongo.targets.catalog import Catalog, connected
 from tokenbus.consumers.mongo.targets.comparing import Comparer, Row
 from tokenbus.consumers.mongo.targets.state import History
-from tokenbus.consumers.mongo.targets.summaries import counted, quoted
+from tokenbus.consumers.mongo.targets.summaries import quoted
 from tokenbus.consumers.mongo.targets.where import Where
 from tokenbus.consumers.mongo.task import Task
 from tokenbus.contracts.errors import DataError
+from tokenbus.contracts.text import counted
 
 FINDINGS = ("missing", "surplus", "different")
 _EXAMPLES = 20  # of each finding, in one table

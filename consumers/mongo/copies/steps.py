@@ -117,14 +117,14 @@ async def load(job: "Job") -> None:
     planned, token, loaded = jobs.plan_of(job, _PLAN, _Plan), job.token, _Loaded(0, 0)
     reader = planned.selection.reader(job, token["collection"])
 
-    async def counted(batches: AsyncIterator[Batch]) -> AsyncIterator[Batch]:
+    async def counting(batches: AsyncIterator[Batch]) -> AsyncIterator[Batch]:
         async for batch in batches:
             yield batch
             loaded.documents += len(batch)
             job.step.count(len(batch))
 
     async with aclosing(reader.batches(token["range"])) as batches:
-        await _copier(job, planned).write(token["target"], token["piece"], counted(batches))
+        await _copier(job, planned).write(token["target"], token["piece"], counting(batches))
     loaded.seconds = reader.seconds
     job.step.record(f"{planned.stage.name} load {token['piece']}", loaded)
 

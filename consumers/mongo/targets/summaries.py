@@ -12,6 +12,7 @@ from tokenbus.consumers.mongo.targets.state import Run
 from tokenbus.consumers.mongo.targets.table_load import TableLoad
 from tokenbus.consumers.mongo.targets.writing import Counts
 from tokenbus.contracts.import_summaries import COUNTS, LISTS
+from tokenbus.contracts.text import counted
 
 Summary = dict[str, Any]
 _Found = dict[str, tuple[int, str]]
@@ -25,10 +26,6 @@ _REASONS = {
 
 def quoted(text: str) -> str:
     return json.dumps(text if len(text) <= 80 else text[:80] + "…", ensure_ascii=False)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _seconds(began: float) -> float:

@@ -19,6 +19,7 @@ from tokenbus.consumers.mongo.topics.events import CONTENT_TYPES, DocumentEvent,
 from tokenbus.consumers.mongo.topics.sync import Holder, Position, TopicSync
 from tokenbus.contracts.errors import DataError, UsageError
 from tokenbus.contracts.events import TOMBSTONE
+from tokenbus.contracts.text import counted
 from tokenbus.producers.events import step_on
 
 if TYPE_CHECKING:
@@ -161,7 +162,7 @@ def finish(job: "Job") -> None:
         summary = summaries.of_documents(topic, planned.began, count, jobs.settings_of(job).mode)
         if synced:
             summary |= {"removed": deletions[topic], "full_read": synced.full_read}
-            summary["text"] += f", and {summaries.counted(deletions[topic], 'tombstone')}"
+            summary["text"] += f", and {counted(deletions[topic], 'tombstone')}"
             summary["text"] += f"\n  read everything, since {synced.full_read}" if synced.full_read else ""
         if why_not:
             summary |= {"published": False, "warnings": [f'"{topic}" lacks documents: {why_not}']}
