@@ -83,6 +83,8 @@ async def _select(stores: Stores, choice: Choice) -> Selection:
     ):
         beside = " beside the key" * (choice.key is not None)
         raise UsageError(f"name a run, or a profile with --profile{beside}")
+    if "" in (choice.run, choice.profile):  # as from a shell's unset variable
+        raise UsageError(f"the name of the {'run' if choice.run == '' else 'profile'} is empty")
     if choice.state == "skipped":
         raise UsageError("a skipped job has left the ledger; to run it again, use: tokenbus replay")
     if choice.run:

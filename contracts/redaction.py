@@ -1,16 +1,21 @@
 """Hiding passwords in text."""
 
+import json
 import re
 from collections.abc import Iterable
-from urllib.parse import quote, unquote
+from urllib.parse import quote, quote_plus, unquote
+
+
+def _spellings(text: str) -> set[str]:
+    return {text, quote(text, safe=""), quote_plus(text), repr(text)[1:-1], json.dumps(text)[1:-1]}
 
 
 class Redactor:
-    """Replaces each secret with `***`, also where it is escaped as in a URL."""
+    """Replaces each secret with `***`, also where it is escaped as in a URL, in JSON or by `repr`."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
         forms = {
-            form for secret in secrets if secret for form in (secret, unquote(secret), quote(secret, safe=""))
+            form for secret in secrets if secret for form in _spellings(secret) | _spellings(unquote(secret))
         }
         self._forms = sorted(forms, key=len, reverse=True)
 

@@ -88,7 +88,10 @@ def runs(
 
 
 def _delayed_table(events: list["RunSummary"]) -> str:
-    rows = [(each.id, timestamp(each.due), each.topic or "", one_line(each.key or "-")) for each in events]
+    rows = [
+        (each.id, timestamp(each.due), each.topic or "", one_line(output.safe(each.key or "-")))
+        for each in events
+    ]
     return report.table([("RUN", "DUE (UTC)", "TOPIC", "KEY"), *rows])
 
 
@@ -134,7 +137,7 @@ def _failure_row(failed: "Failure") -> tuple[str, ...]:
         failed.profile or "-",
         failed.run or "-",
         failed.id,
-        output.safe(one_line(shorten(which or "-", 80))),
+        shorten(one_line(output.safe(which or "-")), 80),
         batch + one_line(failed.error.partition("\n")[0]),
     )
 
@@ -202,7 +205,7 @@ def _heading(attempt: "AttemptLog") -> str:
     if attempt.counter:
         parts.append(f"call {attempt.counter:,}")
     elif attempt.key is not None:
-        parts.append(f'key "{shorten(one_line(attempt.key), 120)}"')
+        parts.append(f'key "{shorten(one_line(output.safe(attempt.key)), 120)}"')
     parts += [f"job {attempt.job}", f"attempt {attempt.attempt}"]
     if attempt.started:
         parts.append(f"{timestamp(attempt.started)} UTC")

@@ -75,14 +75,18 @@ def _jobs(extent: Extent) -> str:
     return counted(extent.jobs, "job") + batches if extent.jobs else ""
 
 
+def _calls(extent: Extent) -> str:
+    whose = "its" if extent.jobs == 1 else "their"
+    return f"{counted(extent.calls, 'unfinished call')} of {whose} routes" if extent.calls else ""
+
+
 def _to_skip(extent: Extent) -> str:
-    calls = f"{counted(extent.calls, 'unfinished call')} of {'its' if extent.jobs == 1 else 'their'} routes"
     records = f"{counted(extent.records, 'record')} that the bus has refused"
-    return _joined(_jobs(extent), calls * bool(extent.calls), records * bool(extent.records))
+    return _joined(_jobs(extent), _calls(extent), records * bool(extent.records))
 
 
 def _to_retry(extent: Extent) -> str:
-    return _joined(_jobs(extent), "what the bus has refused" * bool(extent.records))
+    return _joined(_jobs(extent), _calls(extent), "what the bus has refused" * bool(extent.records))
 
 
 async def _extent(project: Project, choice: Choice) -> Extent:
@@ -111,7 +115,9 @@ async def _free(project: Project, action: Action) -> Question | str:
 
     if is_skip:
         return Question(f"This drops {_to_skip(asked)}, for good. The jobs behind go on.", deed)
-    return await deed(project) if choice.job else Question(f"This runs {_to_retry(asked)} again.", deed)
+    if choice.job and asked.jobs <= 1 and not asked.calls:
+        return await deed(project)
+    return Question(f"This runs {_to_retry(asked)} again.", deed)
 
 
 async def _cancel(project: Project, action: Action) -> Question | str:

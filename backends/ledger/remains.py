@@ -17,6 +17,7 @@ class Remains(NamedTuple):
     jobs: int
     """Its unfinished calls, its delayed and refused events, and its subscribers' queued jobs."""
     is_unfinished: bool
+    """Also if it may have jobs in more slices than were looked into."""
     topics: list[str]
     """Those to which it has sent events."""
     lone_event: tuple[str, int, int] | None
@@ -33,8 +34,9 @@ def of_run(tx: Tx, run: str) -> Remains:
     topics = sorted({row.topic for row in rows if not row.group_name})
     # What a cancel has left among other runs' messages is as good as gone.
     to_search = [] if runs.cancelled(tx, [run]) else topics if rows else None
-    jobs += _subscribed_jobs(tx, run, to_search, {row.group_name for row in rows})
-    is_unfinished = any(row.state != FanOutState.DONE for row in rows)
+    subscribed, may_have_more = _subscribed_jobs(tx, run, to_search, {row.group_name for row in rows})
+    jobs += subscribed
+    is_unfinished = may_have_more or any(row.state != FanOutState.DONE for row in rows)
     lone_event = None if rows else _trace(tx, run)
     return Remains(jobs, is_unfinished, topics, lone_event, may_have_events=bool(topics) or not rows)
 
@@ -46,8 +48,8 @@ def _fanouts() -> Select[Any]:
     return select(*kind, func.sum(unended).label("unended")).where(FANOUTS.c.run == P.run).group_by(*kind)
 
 
-def _subscribed_jobs(tx: Tx, run: str, topics: list[str] | None, called: set[str | None]) -> int:
-    """Count the run's queued jobs that no fan-out counts.
+def _subscribed_jobs(tx: Tx, run: str, topics: list[str] | None, called: set[str | None]) -> tuple[int, bool]:
+    """Count the run's queued jobs that no fan-out counts, and tell whether it may have missed some.
 
     Among other runs' messages it looks on these topics, or with None on all.
     """
@@ -60,6 +62,7 @@ def _subscribed_jobs(tx: Tx, run: str, topics: list[str] | None, called: set[str
         run=run,
     )
     mixed = tx.all(lambda: select(SLICES).where(SLICES.c.job_run == P.run, SLICES.c.run.is_(None)), run=run)
+    searched: list[Row] = []
     if topics != []:
         others = select(SLICES).where(SLICES.c.run.is_(None), SLICES.c.state != SliceState.DEAD)
         others = others.where(
@@ -67,12 +70,13 @@ def _subscribed_jobs(tx: Tx, run: str, topics: list[str] | None, called: set[str
         )
         if topics:
             others = others.where(among(SLICES.c.topic, P.topics))
-        mixed += tx.all(others.limit(_MIXED_SLICES), run=run, topics=topics)
-    return sum(row.size for row in own if is_subscribed(row)) + sum(
+        searched = tx.all(others.limit(_MIXED_SLICES), run=run, topics=topics)
+    count = sum(row.size for row in own if is_subscribed(row)) + sum(
         each.partition.run_id(message) == run
-        for each in queues.load(tx, list(filter(is_subscribed, mixed)))
+        for each in queues.load(tx, list(filter(is_subscribed, mixed + searched)))
         for message in each.messages
     )
+    return count, len(searched) == _MIXED_SLICES
 
 
 def _trace(tx: Tx, run: str) -> tuple[str, int, int] | None:

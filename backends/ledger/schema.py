@@ -81,6 +81,7 @@ _INDEXES = [
     _Index(FAILURES, "fanout", "fanout"),
     _Index(FAILURES, "happened", "happened"),
     _Index(FAILURES, "run", "run"),
+    _Index(FAILURES, "batches", "group_name topic partition last_offset", "span > 1"),
     _Index(LOGS, "job", "job log position", is_unique=True),
     _Index(LOGS, "run", "run seq"),
     _Index(LOGS, "started", "started"),

@@ -36,7 +36,7 @@ class OutputCapture:
 
     def __init__(self, runner: str, in_flight: Collection[Attempt], report: Callable[[Report], None]) -> None:
         self._runner, self._in_flight, self._report = runner, in_flight, report
-        self._process = os.getpid()
+        self._process, self._own_thread = os.getpid(), threading.get_ident()
         self._lock = threading.RLock()
         self._thread = threading.local()
         self._patches = ExitStack()
@@ -97,6 +97,8 @@ class OutputCapture:
         attempts = list(self._in_flight) if len(self._in_flight) == 1 else []
         if not attempts or attempts[0].context.step.concurrency > 1:
             return None
+        if attempts[0].context.stores.config.is_sandboxed and threading.get_ident() != self._own_thread:
+            return None  # the supervisor and the test are in this process too
         with suppress(RuntimeError):  # no loop runs in this thread
             if attempts[0].task and asyncio.get_running_loop() is attempts[0].task.get_loop():
                 return None  # its own tasks are known, so this is one of a lifespan
@@ -109,7 +111,10 @@ class OutputCapture:
     def _write(self, attempt: Attempt, text: str) -> None:
         if not text.isascii():
             text = text.encode(errors="backslashreplace").decode()  # JSON takes no surrogates
-        with self._lock, suppress(OSError):  # with its supervisor gone, the process is about to be killed
+        with (
+            self._lock,
+            suppress(ConnectionError),
+        ):  # with its supervisor gone, the process is about to be killed
             if hasattr(attempt, "outcome"):  # it has ended, and this is a task or thread that it left behind
                 return
             for start in range(0, len(text), _CHARACTERS_A_REPORT):
@@ -128,7 +133,7 @@ class OutputCapture:
         outcome = _OUTCOMES.get(type(getattr(attempt, "outcome", None)), "interrupted")
         seconds = clock() - attempt.started if attempt.seconds is None else attempt.seconds
         is_notable = attempt.has_begun and (outcome == "failed" or seconds >= SLOW_SECONDS)
-        with self._lock, suppress(OSError):
+        with self._lock, suppress(ConnectionError):
             if attempt.log or (is_notable and attempt.context.step.log_limit):
                 self._report(LogEnded(self._log_of(attempt), outcome, seconds))
 

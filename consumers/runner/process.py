@@ -119,7 +119,8 @@ def main(*modules: str) -> None:
 
     def report(message: Report) -> None:
         with sending:  # a job's thread reports what it prints
-            channel.sendall(json.encode(message) + b"\n")
+            # A handler's signal may have cut the last line short. This keeps that from spoiling the next.
+            channel.sendall(b"\n%b\n" % json.encode(message))
 
     on_lapse = partial(_lapse, shared.header)
     runner = Runner(Stores(config), assignment, shared, channel, report, on_lapse, reloads=True)

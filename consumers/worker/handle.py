@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
-from msgspec import json
+from msgspec import DecodeError, json
 
 from tokenbus.backends.processes import Identity
 from tokenbus.consumers.runner.process import IMPORTING
@@ -100,7 +100,11 @@ class RunnerHandle:
             self.has_ended = True
             self._on_end()
         *lines, self._received = (self._received + data).split(b"\n")
-        for report in map(_decode, lines):
+        for line in filter(None, lines):
+            try:
+                report = _decode(line)
+            except DecodeError:  # a piece of a job's log, cut short by a signal
+                continue
             if not isinstance(report, Loaded):
                 self._listen(report)
             elif not self.loaded.done():

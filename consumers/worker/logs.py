@@ -75,7 +75,7 @@ class LogWriter:
                 if written.unread_size > written.began.limit:
                     self._clean(written)
                 self._has_news.set()
-            case LogEnded(log_id, outcome, seconds):
+            case LogEnded(log_id, outcome, seconds) if log_id in self._open:
                 self._end(log_id, outcome, seconds)
             case RunnerEnded(runner):
                 for began in [each.began for each in self._open.values() if each.began.runner == runner]:
@@ -98,7 +98,8 @@ class LogWriter:
         parts, written.parts = written.parts, []
         if self._bytes > _WAITING_BYTES:
             self._dropped += sum(len(part.text) for part in parts)
-            parts = [part._replace(text="") for part in parts if part.outcome]
+            ends = [part._replace(text="") for part in parts if part.outcome or not part.position]
+            parts = ends if self._bytes < 2 * _WAITING_BYTES else []
         self._parts += parts
         self._bytes += _bytes_of(parts)
         if gap := written.gap:

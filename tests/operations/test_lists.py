@@ -7,6 +7,7 @@ import pytest
 
 from tests.site import kafka_when_slow
 from tokenbus import Event, UsageError, listing
+from tokenbus.backends.ledger import remains
 from tokenbus.contracts.causes import cause_of
 
 SHOP = """
@@ -162,6 +163,8 @@ def test_cancel_counts_a_subscribers_jobs_and_leaves_a_finished_run(site):
         (lambda project: project.skip(profile="pay", error=""), "cannot be empty"),
         (lambda project: project.retry(state="skipped"), "use: tokenbus replay"),
         (lambda project: project.skip(), "name a run"),
+        (lambda project: project.skip("", profile="pay"), "the name of the run is empty"),
+        (lambda project: project.skip(profile="", state="held"), "the name of the profile is empty"),
     ],
 )
 def test_a_wrong_filter_is_told_why(embedded, call, cause):
@@ -194,3 +197,19 @@ def test_a_key_also_selects_the_failures_in_its_lanes(embedded):
     project.run("split", processes=1)
     counts = [len(project.failures(key=key).items) for key in ("depot", "depot/1", "dep")]
     assert counts == [2, 1, 0] and project.skip(profile="ship", key="depot") == 2
+
+
+def test_cancel_drops_a_run_whose_events_lie_past_the_slices_that_it_counts_in(embedded, monkeypatch):
+    monkeypatch.setattr(remains, "_MIXED_SLICES", 1)
+    project = embedded.open(SHOP, HANDLERS)
+    for key in ("k0", "k1", "k2"):
+        project.publish("orders", "bad", key=key)
+    project.work(drain=True, processes=1)
+    runs = {key: [project.publish("orders", "good", key=key) for _ in range(2)] for key in ("k0", "k1", "k2")}
+    project.work(drain=True, processes=1)
+    for _, last in runs.values():
+        project.cancel(last)
+    embedded.touch("fixed")
+    project.retry(profile="pay")
+    project.work(drain=True, processes=1)
+    assert sorted(embedded.notes()) == ["k0", "k0", "k1", "k1", "k2", "k2"]

@@ -3,6 +3,7 @@
 import json
 import signal
 import time
+from urllib.parse import quote
 
 import pytest
 
@@ -279,3 +280,9 @@ def test_a_password_is_hidden_wherever_its_text_is_cut(text):
         shown, undecided = redact.split(text[:cut])
         assert "abab-ab" not in shown + redact(undecided + text[cut:])
         assert (shown + redact(undecided + text[cut:])).count("***") == redact(text).count("***")
+
+
+def test_a_password_is_hidden_as_python_and_json_spell_it():
+    password = 'a\\b"é c'
+    redact = Redactor([quote(password)])
+    assert [redact(spell([password])) for spell in (repr, json.dumps)] == ["['***']", '["***"]']

@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Table, select, tuple_
 from tokenbus.backends.ledger import workers
 from tokenbus.backends.ledger.partitions import Partition
 from tokenbus.backends.ledger.queries import jobs
-from tokenbus.backends.ledger.tables import FAILURES, LOGS, WORKERS
+from tokenbus.backends.ledger.tables import FAILURES, FANOUTS, LOGS, WORKERS
 from tokenbus.backends.ledger.transaction import P, Row, Tx, among
 from tokenbus.contracts import limits
 from tokenbus.contracts.config import Config
@@ -51,14 +51,21 @@ def page(tx: Tx, config: Config, chosen: LogFilter, limit: int, after: str | Non
     return Page(items=found, next=cursor_of((seq, job, attempt)) if len(unlogged) > room else None)
 
 
+def is_of_delivery(table: Table, partition: Partition) -> ColumnElement[bool]:
+    """Say that a row is of the partition's replay, or of none. Each replay has the same offsets again."""
+    replays = select(FANOUTS.c.id).where(FANOUTS.c.run == table.c.run, FANOUTS.c.role == "replay")
+    return replays.where(FANOUTS.c.id == P.replay).exists() if partition.replay else ~replays.exists()
+
+
 def of_message(
     tx: Tx, config: Config, partition: Partition, offset: int, chosen: LogFilter
 ) -> list[AttemptLog]:
     """List the attempts of a message's job, with those of the batches that may have held it."""
     firsts = tx.all(lambda: select(LOGS).where(LOGS.c.job == P.job, LOGS.c.position == 0), job=chosen.job)
     batches = tx.all(
-        lambda: (
+        (
             select(LOGS)
+            .where(is_of_delivery(LOGS, partition))
             .where(LOGS.c.span > 1, LOGS.c.group_name == P.group, LOGS.c.topic == P.topic)
             .where(LOGS.c.partition == P.number, LOGS.c.last_offset >= P.offset, LOGS.c.position == 0)
             .order_by(*LOGS.c["group_name", "topic", "partition", "last_offset"])

@@ -134,8 +134,9 @@ def _was_skipped(tx: Tx, partition: Partition, message: Message) -> bool:
     if any(row.is_skipped for row in jobs.attempts(tx, partition.job_id(message))):
         return True
     in_a_batch = tx.value(
-        lambda: (
+        (
             select(FAILURES.c.job)
+            .where(logs.is_of_delivery(FAILURES, partition))
             .where(FAILURES.c.is_skipped, FAILURES.c.span > 1, FAILURES.c.group_name == P.group)
             .where(FAILURES.c.topic == P.topic, FAILURES.c.partition == P.number)
             .where(FAILURES.c.first_offset <= P.offset, FAILURES.c.last_offset >= P.offset)
