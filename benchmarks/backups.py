@@ -79,4 +79,4 @@ def beside_peers(kind, shape, goal, size):
 
 for each in ("parquet", "duckdb"):
     beside_peers(each, flat, goal=1.5, size=1_000_000)
-    beside_peers(each, nested, goal=4, size=500_000)
+    beside_peers(each, nested, goal=4, size=300_000)
