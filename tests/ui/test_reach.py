@@ -1,7 +1,9 @@
 """Everything can be reached and read."""
 
 import pytest
+from pymongo import MongoClient
 
+from tests.servers.mongodb import MongoReplicaSet
 from tests.site import kafka_when_slow, until
 from tests.ui.shop import HANDLERS, PASSWORD, SETTINGS, link_of
 from tokenbus import Event
@@ -182,3 +184,21 @@ def test_an_import_shows_all_its_changed_columns(embedded, page, mongo, mongo_ur
     assert " more" not in page.texts("main")[0]
     page.go("")
     assert ("syncs, at most" in page.row("orders")[0]) == (mode == "sync")
+
+
+@pytest.mark.slow
+def test_a_follower_shows_how_far_behind_it_is(embedded, page):
+    with MongoReplicaSet.shared(members=1) as server, server.database() as url, MongoClient(url) as client:
+        client.get_default_database().orders.insert_one({})
+        embedded.write(f"""
+            connections = {{ shop = "{url}", warehouse = "sqlite:///warehouse.db" }}
+            [profiles.orders.mongo_import]
+            connection = "shop"
+            collection = "orders"
+            target = "warehouse"
+            mode = "sync"
+            follow = true
+        """)
+        embedded.start("work", "--processes", 1)
+        page.visit(link_of(embedded), "")
+        page.shows("follows, at most")
